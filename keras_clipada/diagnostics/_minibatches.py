@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
@@ -25,9 +25,20 @@ class Batch(NamedTuple):
         return _map(keras.ops.convert_to_tensor, self)
 
 
-def minibatches(
-    x: Any, y: Any, batch_size: int | None, seed: int
-) -> "Arrays | DataSet":
+class Source(Protocol):
+    batch_size: int
+
+    def __len__(self) -> int:
+        """Return the number of batches in `everything`."""
+
+    def everything(self) -> Iterator[Batch]:
+        """Yield each row once, in any order."""
+
+    def draws(self) -> Iterator[Batch]:
+        """Yield random batches of `batch_size` rows."""
+
+
+def minibatches(x: Any, y: Any, batch_size: int | None, seed: int) -> Source:
     """Return the source of batches for the arguments of `gradient_noise`."""
     if all(hasattr(leaf, "shape") for leaf in keras.tree.flatten(x)):
         size = _DEFAULT_BATCH_SIZE if batch_size is None else batch_size

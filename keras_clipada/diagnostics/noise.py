@@ -1,10 +1,6 @@
 """The paper's measurement of gradient noise (its section 4 and Figure 2)."""
 
-import contextlib
-import itertools
-import math
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +8,9 @@ import keras
 import numpy as np
 
 from keras_clipada import _checks
-from keras_clipada._backends import ops
-from keras_clipada._types import Tensor
 from keras_clipada.diagnostics import plots
-from keras_clipada.diagnostics._minibatches import Batch, minibatches
+from keras_clipada.diagnostics._gradients import noise_norms
+from keras_clipada.diagnostics._minibatches import minibatches
 from keras_clipada.diagnostics.tails import TailMetrics, tail_metrics
 
 
@@ -98,29 +93,8 @@ def gradient_noise(
         )
     samples = _checks.integer("samples", samples, 4)
     source = minibatches(x, y, batch_size, _checks.integer("seed", seed, 0))
-    progress = keras.utils.Progbar(
-        len(source) + samples, verbose=int(verbose), unit_name="batch"
-    )
-
-    _build(model, next(source.everything()))
-    with _state_kept(model):
-        gradient_of = ops.gradient_function(model)
-        full: list[Tensor] = [0.0] * len(model.trainable_variables)
-        rows = 0
-        for batch in source.everything():
-            rows += batch.size
-            pairs = zip(full, gradient_of(*batch.as_tensors()), strict=True)
-            full = [mean + (g - mean) * (batch.size / rows) for mean, g in pairs]
-            progress.add(1)
-        full_norm = _norm(full)
-        norms = []
-        for batch in itertools.islice(source.draws(), samples):
-            pairs = zip(full, gradient_of(*batch.as_tensors()), strict=True)
-            norms.append(_norm([g - mean for mean, g in pairs]))
-            progress.add(1)
-
+    norms, full_norm = noise_norms(model, source, samples, verbose)
     if len(norms) < samples:
-        progress.update(len(source) + samples)
         warnings.warn(
             f"The data set repeats its batches, so there are {len(norms)} samples and "
             f"not {samples}. Shuffle it on each pass, or pass arrays.",
@@ -129,33 +103,3 @@ def gradient_noise(
     return NoiseReport(
         np.array(norms), full_norm, source.batch_size, tail_metrics(norms)
     )
-
-
-def _build(model: keras.Model, batch: Batch) -> None:
-    """Create any variables that the model and its loss make on their first call."""
-    x, y, sample_weight = batch.as_tensors()
-    with _state_kept(model):
-        model.compute_loss(x, y, model(x, training=False), sample_weight)
-    if not model.trainable_variables:
-        raise ValueError("`model` has no trainable variables, so it has no gradient.")
-
-
-def _norm(gradients: list[Tensor]) -> float:
-    norm = math.sqrt(sum(float(ops.sum_of_squares(g)) for g in gradients))
-    if not math.isfinite(norm):
-        raise ValueError(
-            "A gradient is not finite, or its square overflows. Look for NaN or huge "
-            "values in the data and the weights."
-        )
-    return norm
-
-
-@contextlib.contextmanager
-def _state_kept(model: keras.Model) -> Iterator[None]:
-    variables = model.non_trainable_variables + model.metrics_variables
-    before = [np.array(v.numpy()) for v in variables]
-    try:
-        yield
-    finally:
-        for variable, value in zip(variables, before, strict=True):
-            variable.assign(value)

@@ -1,16 +1,20 @@
 """The paper's Figure 2: the gradient noise at four points of an Adam run."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_clipada import gradient_noise, tail_metrics
+from keras_clipada import tail_metrics
 from keras_clipada._extras import require
 from keras_clipada.diagnostics import plots
+from keras_clipada.diagnostics._gradients import noise_norms
+from keras_clipada.diagnostics._minibatches import Batch
 from keras_clipada.experiments import _finetune, _results, _training
-from keras_clipada.experiments._batches import Batch, Split
+from keras_clipada.experiments._batches import Split
+from keras_clipada.experiments._errors import InputError
 from keras_clipada.experiments._settings import Settings
 
 
@@ -21,10 +25,11 @@ def noise(
     figures = require("matplotlib.figure")
 
     def train(settings: Settings, seed: int, splits: tuple[Split, Split]) -> Any:
+        rows = _Rows(splits[0], settings.batch_size, seed)
+
         def measure(model: keras.Model) -> dict[str, Any]:
-            batches = _RandomBatches(splits[0], settings.batch_size, seed)
-            report = gradient_noise(model, batches, samples=samples)
-            return {"noise_norms": report.norms.tolist(), "full_norm": report.full_norm}
+            norms, full_norm = noise_norms(model, rows, samples, verbose=True)
+            return {"noise_norms": norms, "full_norm": full_norm}
 
         def thirds(last: int) -> set[int]:
             return {round(last * k / 3) for k in range(4)}
@@ -54,21 +59,30 @@ def _report(run: _results.Run, figure: Any) -> None:
         plots.noise_histogram(norms, title, ax)
 
 
-class _RandomBatches(keras.utils.PyDataset):
-    """Rows of all lengths mixed: batches of like length would have other noise."""
+class _Rows:
+    """The training rows, as a source of batches for `noise_norms`."""
 
-    def __init__(self, split: Split, size: int, seed: int) -> None:
-        super().__init__()
-        self._split, self._size, self._rng = split, size, np.random.default_rng(seed)
-        self.on_epoch_end()
-
-    def on_epoch_end(self) -> None:
-        batches = self._split.batches(self._size, self._rng, by_length=False)
-        self._batches = sorted(batches, key=lambda batch: not batch[2].all())
+    def __init__(self, split: Split, batch_size: int, seed: int) -> None:
+        if batch_size >= len(split.rows):
+            raise InputError(
+                f"--batch-size must be below the {len(split.rows)} training rows, or "
+                f"there is no noise. Received: {batch_size}"
+            )
+        self._split, self.batch_size, self._seed = split, batch_size, seed
+        # The full gradient is the same in any order, and this one pads the least.
+        self._by_length = split.batches(batch_size)
 
     def __len__(self) -> int:
-        return len(self._batches)
+        return len(self._by_length)
 
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
-        batch: Batch = self._batches[index]
-        return keras.tree.map_structure(lambda a: a[batch[2] > 0], batch[:2])
+    def everything(self) -> Iterator[Batch]:
+        for inputs, labels, weights in self._by_length:
+            is_real = weights > 0
+            yield Batch({k: a[is_real] for k, a in inputs.items()}, labels[is_real])
+
+    def draws(self) -> Iterator[Batch]:
+        """Mix rows of all lengths: batches of like length would have other noise."""
+        rng = np.random.default_rng(self._seed)
+        while True:
+            batches = self._split.batches(self.batch_size, rng, by_length=False)
+            yield from (Batch(x, y) for x, y, weights in batches if weights.all())

@@ -9,7 +9,10 @@ import numpy as np
 import pytest
 from helpers import once, only_on
 
-from keras_clipada.experiments import _albert, _glue, _settings, _training
+from keras_clipada._backends import ops
+from keras_clipada.diagnostics._gradients import noise_norms
+from keras_clipada.diagnostics._minibatches import Batch
+from keras_clipada.experiments import _albert, _glue, _noise, _settings, _training
 from keras_clipada.experiments._cli import main
 
 
@@ -115,6 +118,34 @@ def test_noise_is_measured_at_four_points(preset, glue, tmp_path, capsys):
     assert [point["step"] for point in run["curve"]] == [0, 2, 4, 6]
     assert all(len(set(point["noise_norms"])) == 12 for point in run["curve"])
     assert (tmp_path / "noise" / "cola-seed0.png").exists()
+
+
+@once
+def test_noise_is_that_of_batches_of_mixed_lengths(preset, glue):
+    examples = _glue.load("cola", "train", glue)
+    split = _albert.tokenize(_albert.load_tokenizer(preset), examples, 128)
+    model = _albert.load_classifier(preset, 128)
+    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    rows = _noise._Rows(split, 16, seed=0)
+    assert len({batch.x["token_ids"].shape[1] for batch in rows.everything()}) > 1
+
+    def gradient(x, y, weights):
+        parts = ops.gradient_function(model)(*Batch(x, y, weights).as_tensors())
+        return np.concatenate([keras.ops.convert_to_numpy(g).ravel() for g in parts])
+
+    full = gradient(*split.batches(len(split.rows))[0])
+    mixed = split.batches(16, np.random.default_rng(0), by_length=False)
+    expected = [np.linalg.norm(gradient(*b) - full) for b in mixed if b[2].all()]
+    norms, full_norm = noise_norms(model, rows, samples=5, verbose=False)
+    assert full_norm == pytest.approx(np.linalg.norm(full), rel=1e-4)
+    assert norms == pytest.approx(expected, rel=1e-4)
+
+
+@once
+def test_noise_refuses_a_batch_of_all_rows(preset, glue, tmp_path, capsys):
+    places = ["--preset", preset, "--data-dir", str(glue), "--out", str(tmp_path)]
+    assert main(["noise", "cola", *places, "--batch-size", "93"]) == 2
+    assert "below the 93 training rows" in capsys.readouterr().err
 
 
 @only_on("jax")

@@ -1,0 +1,73 @@
+"""How far the gradients of minibatches lie from the gradient of all rows."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+
+import keras
+import numpy as np
+
+from keras_clipada._backends import ops
+from keras_clipada._types import Tensor
+from keras_clipada.diagnostics._minibatches import Batch, Source
+
+
+def noise_norms(
+    model: keras.Model, source: Source, samples: int, verbose: bool
+) -> tuple[list[float], float]:
+    """Return the noise of up to `samples` draws, and the full gradient's norm."""
+    progress = keras.utils.Progbar(
+        len(source) + samples, verbose=int(verbose), unit_name="batch"
+    )
+
+    _build(model, next(source.everything()))
+    with _state_kept(model):
+        gradient_of = ops.gradient_function(model)
+        full: list[Tensor] = [0.0] * len(model.trainable_variables)
+        rows = 0
+        for batch in source.everything():
+            rows += batch.size
+            pairs = zip(full, gradient_of(*batch.as_tensors()), strict=True)
+            full = [mean + (g - mean) * (batch.size / rows) for mean, g in pairs]
+            progress.add(1)
+        full_norm = _norm(full)
+        norms = []
+        for batch in itertools.islice(source.draws(), samples):
+            pairs = zip(full, gradient_of(*batch.as_tensors()), strict=True)
+            norms.append(_norm([g - mean for mean, g in pairs]))
+            progress.add(1)
+
+    if len(norms) < samples:
+        progress.update(len(source) + samples)
+    return norms, full_norm
+
+
+def _build(model: keras.Model, batch: Batch) -> None:
+    """Create any variables that the model and its loss make on their first call."""
+    x, y, sample_weight = batch.as_tensors()
+    with _state_kept(model):
+        model.compute_loss(x, y, model(x, training=False), sample_weight)
+    if not model.trainable_variables:
+        raise ValueError("`model` has no trainable variables, so it has no gradient.")
+
+
+def _norm(gradients: list[Tensor]) -> float:
+    norm = math.sqrt(sum(float(ops.sum_of_squares(g)) for g in gradients))
+    if not math.isfinite(norm):
+        raise ValueError(
+            "A gradient is not finite, or its square overflows. Look for NaN or huge "
+            "values in the data and the weights."
+        )
+    return norm
+
+
+@contextlib.contextmanager
+def _state_kept(model: keras.Model) -> Iterator[None]:
+    variables = model.non_trainable_variables + model.metrics_variables
+    before = [np.array(v.numpy()) for v in variables]
+    try:
+        yield
+    finally:
+        for variable, value in zip(variables, before, strict=True):
+            variable.assign(value)
