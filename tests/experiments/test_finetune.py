@@ -121,6 +121,20 @@ def test_noise_is_measured_at_four_points(preset, glue, tmp_path, capsys):
 
 
 @once
+def test_measuring_the_noise_leaves_the_run_unchanged(preset, glue, tmp_path):
+    flags = ["--preset", preset, "--data-dir", str(glue), "--out", str(tmp_path)]
+    flags += ["--max-length", "8"]
+    assert main(["noise", "cola", *flags, "--samples", "4"]) == 0
+    assert main(["finetune", "cola", *flags, "--optimizer", "Adam"]) == 0
+    measured, plain = (
+        json.loads((folder / "cola-Adam-seed0.json").read_text())["curve"]
+        for folder in (tmp_path / "noise", tmp_path)
+    )
+    assert measured[0]["val_loss"] != plain[-1]["val_loss"]
+    assert measured[-1].items() >= plain[-1].items()
+
+
+@once
 def test_noise_is_that_of_batches_of_mixed_lengths(preset, glue):
     examples = _glue.load("cola", "train", glue)
     split = _albert.tokenize(_albert.load_tokenizer(preset), examples, 128)
