@@ -32,13 +32,13 @@ def plot(folders: list[Path], out: Path) -> None:
         print(row.format(task, optimizer, len(runs), *cells, shown).rstrip())
     print()
     for task in dict.fromkeys(task for task, _ in studies):
-        figure = figures.Figure(figsize=(7, 4), layout="constrained")
+        figure = figures.Figure(figsize=(9, 4), layout="constrained")
         ax = figure.subplots()
         for (its_task, optimizer), runs in studies.items():
             if its_task == task:
                 _draw(ax, optimizer, runs)
         ax.set(title=task, xlabel="step", ylabel="validation loss")
-        for text in ax.legend().get_texts():
+        for text in figure.legend(loc="outside right upper").get_texts():
             text.set_parse_math(False)
         figure.savefig(out / f"{task}.png", dpi=100)
         print(f"Saved {out / f'{task}.png'}")
