@@ -27,6 +27,16 @@ several_steps = only_on("tensorflow", "jax")
 once = only_on("torch")
 
 
+def sweep(cases, always):
+    """Return the parameters of a test, `exhaustive` unless `always` holds for them."""
+    cases = [case if isinstance(case, tuple) else (case,) for case in cases]
+    assert any(always(*case) for case in cases)
+    return [
+        pytest.param(*case, marks=() if always(*case) else pytest.mark.exhaustive)
+        for case in cases
+    ]
+
+
 def make(name, *args, **kwargs):
     return getattr(keras_clipada, name)(*args, **kwargs)
 

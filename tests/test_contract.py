@@ -14,6 +14,7 @@ from helpers import (
     only_on,
     problem,
     small_model,
+    sweep,
     train,
     values,
 )
@@ -51,7 +52,12 @@ EVERY_MODE = [
 ]
 
 
-@pytest.mark.parametrize(("name", "clip_mode", "accumulator_mode"), EVERY_MODE)
+@pytest.mark.parametrize(
+    ("name", "clip_mode", "accumulator_mode"),
+    sweep(
+        EVERY_MODE, lambda name, *modes: name == "ClipRAdamD" or {*modes} == {"global"}
+    ),
+)
 def test_follows_the_paper(name, clip_mode, accumulator_mode):
     # Compiled, as `fit` runs it.
     check(name, arguments(name, clip_mode, accumulator_mode), compiled=True)
@@ -65,7 +71,7 @@ def test_follows_the_rule_with_every_option_on(name, clip_mode, accumulator_mode
 
 
 @only_on("torch")
-@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.parametrize("name", sweep(CLASSES, lambda name: name == "ClipAdam"))
 @pytest.mark.parametrize("mode", MODES)
 def test_fused_kernels_follow_the_rule_on_tensors_that_they_cut_up(name, mode):
     b0 = 0.7 if CLASSES[name][3] else 0.0
@@ -113,7 +119,7 @@ def test_equals_its_keras_peer(ours, peer):
     assert_close(train(ours(), weights, gradients), train(peer(), weights, gradients))
 
 
-@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.parametrize("name", sweep(CLASSES, lambda name: name == "ClipRAdaGradD"))
 def test_defaults_lower_the_loss_in_fit(name):
     x = np.random.default_rng(0).normal(size=(256, 3)).astype("float32")
     history = fit(small_model(make(name)), (x, x[:, :1]), batch_size=8, epochs=6)

@@ -13,6 +13,7 @@ from helpers import (
     small_data,
     small_model,
     stepper,
+    sweep,
     train,
     values,
 )
@@ -48,12 +49,15 @@ def test_a_spike_enters_the_accumulator_at_its_clipped_size(accumulator_mode):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [
-        *[(name, {}) for name in CLASSES],
-        ("ClipAdam", {"clip_mode": "coordinate"}),
-        ("ClipAdam", {"clip_level": "auto"}),
-        ("ClipRAdaGradD", {"clip_level": "auto"}),
-    ],
+    sweep(
+        [
+            *[(name, {}) for name in CLASSES],
+            ("ClipAdam", {"clip_mode": "coordinate"}),
+            ("ClipAdam", {"clip_level": "auto"}),
+            ("ClipRAdaGradD", {"clip_level": "auto"}),
+        ],
+        lambda name, options: options or name == "AdaGrad",
+    ),
 )
 def test_a_non_finite_gradient_is_as_if_it_never_came(name, options):
     weights, gradients = problem()

@@ -5,7 +5,7 @@ import math
 import keras
 import numpy as np
 import pytest
-from helpers import CLIP_CLASSES, assert_close, make, stepper, train, values
+from helpers import CLIP_CLASSES, assert_close, make, stepper, sweep, train, values
 from scipy import stats
 
 from keras_clipada import ClipSGD, QuantileClipLevel
@@ -38,6 +38,7 @@ def test_a_quantile_starts_from_the_smallest_of_three_and_moves_as_documented():
 
 
 @pytest.mark.parametrize("quantile", [0.2, 0.9])
+@pytest.mark.exhaustive
 def test_the_level_settles_at_the_quantile(quantile):
     norms = np.random.default_rng(0).lognormal(size=800)
     steps = of_one_number(QuantileClipLevel(quantile), norms)
@@ -62,6 +63,7 @@ def test_a_skipped_update_leaves_the_level_alone(level):
 
 @each_level
 @each_mode
+@pytest.mark.exhaustive
 def test_rescaling_the_loss_rescales_the_level(level, mode):
     rng = np.random.default_rng(0)
     gradients = [[rng.pareto(2, (7, 9)), rng.normal(size=3)] for _ in range(60)]
@@ -79,7 +81,7 @@ def test_each_variable_has_a_level_of_its_own(level):
     assert_close(clipped(level, gradients, "variable"), alone, 1e-3)
 
 
-@pytest.mark.parametrize("name", CLIP_CLASSES)
+@pytest.mark.parametrize("name", sweep(CLIP_CLASSES, lambda name: name == "ClipAdam"))
 def test_the_size_of_a_first_step_spike_leaves_no_trace(name):
     def after(spike):
         gradients = [[[spike, 0.0]], *[[[1.0, -2.0]]] * 4]
@@ -98,6 +100,7 @@ def auto_levels(signs):
     return np.abs(steps[0][9::10, 0])
 
 
+@pytest.mark.exhaustive
 def test_auto_stays_at_the_median_while_the_cut_off_parts_cancel():
     np.testing.assert_allclose(auto_levels([1, -1])[5:], 1, rtol=0.15)
 

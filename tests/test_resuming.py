@@ -106,6 +106,7 @@ fit(built(OPTIMIZERS["adam"]), epochs=6, callbacks=[backup, killer])
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
+@pytest.mark.exhaustive
 def test_backup_and_restore_resumes_a_killed_process(tmp_path):
     status, output = finish(start_python("-c", KILLED, tmp_path))
     assert status == -signal.SIGKILL, output

@@ -89,6 +89,7 @@ def weighted_sum(arguments, gradient, measure, start):
     return total, position
 
 
+@pytest.mark.exhaustive
 def test_the_convex_bound_holds_and_the_runs_make_progress():
     arguments = theory.convex(smoothness=1, radius=2, **NOISE)
     total, x = weighted_sum(arguments, lambda x: x, lambda x: x**2 / 2, start=2)
@@ -98,6 +99,7 @@ def test_the_convex_bound_holds_and_the_runs_make_progress():
     )
 
 
+@pytest.mark.exhaustive
 def test_the_nonconvex_bound_holds_and_the_runs_make_progress():
     # f(x) = 1 - cos(x), from a point where it is concave.
     gap = 1 - math.cos(2)

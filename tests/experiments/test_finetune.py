@@ -50,6 +50,7 @@ def test_cola_is_learned_written_and_never_redone(finetune, tmp_path, capsys):
     assert path.read_text() == written
 
 
+@pytest.mark.exhaustive
 def test_optimizers_on_one_seed_share_their_start_and_their_batches(finetune, tmp_path):
     rate = ["--learning-rate", "0.01"]
     # On TensorFlow, Keras' Adam squares an embedding's repeated rows one by one.

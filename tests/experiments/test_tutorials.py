@@ -49,7 +49,9 @@ def test_fine_tune_albert(run, tiny):
     assert "Steps after one more batch: 4" in text
 
 
-@pytest.mark.parametrize("backend", ["jax", "tensorflow"])
+@pytest.mark.parametrize(
+    "backend", ["jax", pytest.param("tensorflow", marks=pytest.mark.exhaustive)]
+)
 def test_many_devices(run, tiny, backend):
     text = run("3-many-devices", BACKEND=backend, **tiny)
     assert "8 devices" in text
