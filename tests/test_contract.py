@@ -157,6 +157,18 @@ def test_update_step_alone_updates_one_variable(name):
     assert_close(values([variable]), reference.run(name, weights, gradients, **chosen))
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_update_step_alone_adds_each_gradient_to_the_accumulator(mode):
+    x = keras.Variable([0.0])
+    optimizer = AdaGrad(1.0, b0=1, epsilon=0, accumulator_mode=mode)
+    optimizer.build([x])
+    path = [0.0]
+    for _ in range(3):
+        optimizer.update_step(keras.ops.ones(1), x, optimizer.learning_rate)
+        path.append(values([x])[0][0])
+    assert_close(-np.diff(path), [2**-0.5, 3**-0.5, 4**-0.5])
+
+
 @pytest.mark.skipif(
     BACKEND == "tensorflow", reason="Keras has no stateless_apply there"
 )

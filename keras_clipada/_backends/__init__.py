@@ -1,13 +1,15 @@
-"""The active backend, as `ops`: one module a backend, with the same names in each.
+"""The active backend, as `ops`: a module with the names of `protocol.Backend`.
 
 The mathematics uses `ops` and infix operators, not `keras.ops`, which rounds float64
 to float32 on JAX and PyTorch and costs several times as much a call on PyTorch.
 """
 
-import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
 from keras_clipada._extras import missing_extra
+
+if TYPE_CHECKING:
+    from keras_clipada._backends.protocol import Backend
 
 _SUPPORTED = ("tensorflow", "jax", "torch")
 
@@ -28,4 +30,19 @@ if _NAME not in _SUPPORTED:
         f"Received: KERAS_BACKEND={_NAME!r}"
     )
 
-ops: Any = importlib.import_module(f"{__name__}.{_NAME}")
+
+def _load() -> "Backend":
+    if _NAME == "tensorflow":
+        from keras_clipada._backends import tensorflow
+
+        return tensorflow
+    if _NAME == "jax":
+        from keras_clipada._backends import jax
+
+        return jax
+    from keras_clipada._backends import torch
+
+    return torch
+
+
+ops = _load()

@@ -1,8 +1,9 @@
-"""Phase 2 of a step, described as data for a backend's fused kernel."""
+"""The update of all variables, described as data for a backend's fused kernel."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from keras_clipada._types import Tensor, Variable
+from keras_clipada._types import Gradients, Tensor, Variable
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,15 @@ class FusedUpdate:
         x = x - rate * m / (sqrt(floor + S) + epsilon)   # x - rate * m if it is not
 
     `unit`, `factor` and `rate` are scalars, or hold one value a variable.
+    `is_adam` says that m and S are slots, `weight` is `forget`, `floor` is 0 and
+    nothing is delayed.
     """
 
     variables: list[Variable]
-    gradients: list[Tensor | None]
+    gradients: Gradients
     momentums: list[Variable | None]
     accumulators: list[Variable | None]
-    decayed: list[bool]
+    decayed: Sequence[bool]
     shrinkage: Tensor
     unit: Tensor
     factor: Tensor
@@ -36,3 +39,4 @@ class FusedUpdate:
     forget: float
     epsilon: float
     delayed: bool
+    is_adam: bool

@@ -8,14 +8,16 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-from keras_clipada._backends.hooks import HookedOptimizer
-from keras_clipada._types import Tensor, Variable
+from keras_clipada._backends import internals
+from keras_clipada._backends.protocol import Action, Function, Runner
+from keras_clipada._types import JitCompile, Operand, Shape, Tensor, Variable
 
 argmax = jnp.argmax
 clip = jnp.clip
 concatenate = jnp.concatenate
 exp = jnp.exp
 expm1 = jnp.expm1
+fused_kernel = None
 isfinite = jnp.isfinite
 maximum = jnp.maximum
 minimum = jnp.minimum
@@ -32,13 +34,10 @@ def cast(x: Any, dtype: str) -> Tensor:
 
 
 def unstacker(x: Tensor) -> Callable[[], list[Tensor]]:
-    """Return a function that gives the entries of a vector, for use in a branch.
-
-    XLA cannot see positions that enter a branch from outside. Variables of one shape
-    then share a kernel, which more than halves the time to compile Adam.
-    """
     if not isinstance(x, jax.core.Tracer):
-        return lambda: list(x)
+        return lambda: list(jnp.asarray(x))
+    # XLA cannot see positions that enter a branch from outside. Variables of one shape
+    # then share a kernel, which more than halves the time to compile Adam.
     positions = jax.lax.optimization_barrier(list(np.arange(len(x), dtype="uint32")))
     return lambda: [jax.lax.dynamic_index_in_dim(x, i, 0, False) for i in positions]
 
@@ -51,7 +50,7 @@ def row_totals(x: Tensor) -> Tensor:
     return jnp.sum(x, axis=-1)
 
 
-def pick(gradient: Tensor, shape: tuple[int, ...], at: tuple[int, ...]) -> Tensor:
+def pick(gradient: Tensor, shape: Shape, at: tuple[int, ...]) -> Tensor:
     # Flattening a sharded array would gather all of it on each device.
     return gradient[np.unravel_index(at, shape)] if shape else gradient[None]
 
@@ -69,29 +68,28 @@ def split_rows(gradient: Tensor) -> tuple[Tensor, None]:
     return gradient, None
 
 
-def join_rows(values: Tensor, rows: None) -> Tensor:
+def with_values(gradient: Tensor, values: Tensor) -> Tensor:
     return values
 
 
-def read(variable: Variable, rows: None = None) -> Tensor:
+def read(variable: Variable, rows: Tensor | None = None) -> Tensor:
     return variable.value
 
 
-def assign(variable: Variable, value: Any) -> None:
+def assign(variable: Variable, value: Operand) -> None:
     variable.assign(cast(value, variable.dtype))
 
 
-def add(variable: Variable, change: Tensor, rows: None = None) -> None:
+def add(variable: Variable, change: Operand, rows: Tensor | None = None) -> None:
     assign(variable, variable.value + change)
 
 
-def once_written(variable: Variable, value: Tensor, rows: None) -> Tensor:
-    """Return `value`, made to depend on `variable`: it is NaN where that is."""
+def once_written(variable: Variable, value: Tensor, rows: Tensor | None) -> Tensor:
+    # The result depends on `variable`: it is NaN where that is.
     return jnp.where(jnp.isnan(variable.value), jnp.nan, value)
 
 
 def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
-    """Return (x, y, sample_weight) -> the loss's gradients, in inference mode."""
     groups = (
         model.trainable_variables,
         model.non_trainable_variables,
@@ -99,30 +97,40 @@ def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
     )
     state = [[v.value for v in group] for group in groups]
     gradient = jax.jit(jax.grad(lambda *args: model.compute_loss_and_updates(*args)[0]))
-    return lambda *batch: [_widened(g) for g in gradient(*state, *batch)]
+    return lambda *batch: [as_gradient(g) for g in gradient(*state, *batch)]
 
 
-def _widened(x: Tensor) -> Tensor:
+def as_gradient(value: Any) -> Tensor:
+    x = keras.ops.convert_to_tensor(value, sparse=False)
     return x.astype(jnp.promote_types(x.dtype, "float32"))
 
 
-class Optimizer(HookedOptimizer):
-    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
-        """Finish training. With EMA, this sets the weights to their averages."""
-        super().finalize_variable_values(var_list)
-        if self.use_ema:
-            # Keras leaves a weight and its average in one buffer, which a second
-            # `fit` would donate twice.
-            for variable in var_list:
-                variable.assign(jnp.copy(variable.value))
+def unshare(variables: Sequence[Variable]) -> None:
+    # Keras leaves a weight and its average in one buffer, which a second `fit` would
+    # donate twice.
+    for variable in variables:
+        variable.assign(jnp.copy(variable.value))
 
-    def _as_gradient(self, value: Any) -> Tensor:
-        return _widened(keras.ops.convert_to_tensor(value, sparse=False))
 
-    def _when(self, condition: Tensor, action: Callable[[], None]) -> None:
+def entry_point(apply: Function) -> Function:
+    return apply
+
+
+def make_runner(
+    optimizer: keras.optimizers.Optimizer, jit_compile: JitCompile
+) -> Runner:
+    return _Runner(optimizer)
+
+
+class _Runner(Runner):
+    def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
+        self._optimizer = optimizer
+
+    def when(self, condition: Tensor, action: Action) -> None:
         # A branch lets XLA update in place. Selecting between old and new values
         # makes it copy them, which triples the time of an Adam step on a CPU.
-        variables = self._model_variables() + self.variables
+        optimizer = self._optimizer
+        variables = internals.model_variables(optimizer) + optimizer.variables
         before = [v.value for v in variables]
 
         def after() -> list[Tensor]:

@@ -1,6 +1,6 @@
 """PyTorch: plain `if` for skipping, and in-place kernels for speed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -11,8 +11,8 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from keras_clipada._backends import torch_kernels
 from keras_clipada._backends.fused import FusedUpdate
-from keras_clipada._backends.hooks import HookedOptimizer
-from keras_clipada._types import Tensor, Variable
+from keras_clipada._backends.protocol import Action, Function, Runner
+from keras_clipada._types import JitCompile, Operand, Shape, Tensor, Variable
 
 argmax = torch.argmax
 clip = torch.clamp
@@ -37,15 +37,15 @@ def cast(x: Any, dtype: str) -> Tensor:
     return keras.ops.convert_to_tensor(np.array(x, dtype), dtype)
 
 
-def unstacker(x: Tensor) -> Callable[[], list[Tensor]]:
+def unstacker(x: torch.Tensor) -> Callable[[], list[Tensor]]:
     return lambda: list(x.unbind())
 
 
-def row_totals(x: Tensor) -> Tensor:
+def row_totals(x: torch.Tensor) -> Tensor:
     return x.sum(-1)
 
 
-def pick(gradient: Tensor, shape: tuple[int, ...], at: tuple[int, ...]) -> Tensor:
+def pick(gradient: torch.Tensor, shape: Shape, at: tuple[int, ...]) -> Tensor:
     return gradient.take(_positions(at, gradient.device))
 
 
@@ -64,68 +64,72 @@ def split_rows(gradient: Tensor) -> tuple[Tensor, None]:
     return gradient, None
 
 
-def join_rows(values: Tensor, rows: None) -> Tensor:
+def with_values(gradient: Tensor, values: Tensor) -> Tensor:
     return values
 
 
-def read(variable: Variable, rows: None = None) -> Tensor:
-    """Return the variable's own memory: a later write changes the result."""
+def read(variable: Variable, rows: Tensor | None = None) -> Tensor:
     return variable.value
 
 
-def assign(variable: Variable, value: Any) -> None:
+def assign(variable: Variable, value: Operand) -> None:
     if in_stateless_scope():
         variable.assign(value)
     else:
         variable.value.detach().copy_(value)
 
 
-def add(variable: Variable, change: Any, rows: None = None) -> None:
+def add(variable: Variable, change: Operand, rows: Tensor | None = None) -> None:
     if in_stateless_scope():
         variable.assign(variable.value + change)
     else:
         variable.value.detach().add_(change)
 
 
-def once_written(variable: Variable, value: Tensor, rows: None) -> Tensor:
+def once_written(variable: Variable, value: Tensor, rows: Tensor | None) -> Tensor:
     return value
 
 
 def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
-    """Return (x, y, sample_weight) -> the loss's gradients, in inference mode."""
     weights = [v.value for v in model.trainable_variables]
 
     @torch.enable_grad()
     def gradient(x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
         loss = model.compute_loss(x, y, model(x, training=False), sample_weight)
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
-        return [_widened(g) for g in gradients]
+        return [as_gradient(g) for g in gradients]
 
     return gradient
 
 
-def _widened(x: Tensor) -> Tensor:
+def as_gradient(x: Any) -> Tensor:
+    if not isinstance(x, torch.Tensor):
+        # Unless it is given the type, Keras 3.16 rounds float64 to float32.
+        x = keras.ops.convert_to_tensor(x, getattr(x, "dtype", None))
     x = x.to_dense() if x.is_sparse else x
     return x if x.dtype == torch.float64 else x.float()
 
 
-class Optimizer(HookedOptimizer):
+def unshare(variables: Sequence[Variable]) -> None:
+    """Do nothing: an assignment copies."""
+
+
+def fused_kernel(update: FusedUpdate) -> bool:
+    return not in_stateless_scope() and torch_kernels.run(update)
+
+
+def entry_point(apply: Function) -> Function:
     # The step branches on values, so `torch.compile` would only cut it into pieces.
-    @torch.compiler.disable
-    @torch.no_grad()
-    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
-        """Update `trainable_variables` from their gradients."""
-        super().apply(grads, trainable_variables)
+    return torch.compiler.disable(torch.no_grad()(apply))
 
-    def _as_gradient(self, value: Any) -> Tensor:
-        if not isinstance(value, torch.Tensor):
-            # Unless it is given the type, Keras 3.16 rounds float64 to float32.
-            value = keras.ops.convert_to_tensor(value, getattr(value, "dtype", None))
-        return _widened(value)
 
-    def _when(self, condition: Tensor, action: Callable[[], None]) -> None:
+def make_runner(
+    optimizer: keras.optimizers.Optimizer, jit_compile: JitCompile
+) -> Runner:
+    return _Runner()
+
+
+class _Runner(Runner):
+    def when(self, condition: Tensor, action: Action) -> None:
         if condition:
             action()
-
-    def _run_fused(self, describe: Callable[[], FusedUpdate]) -> bool:
-        return not in_stateless_scope() and torch_kernels.run(describe())

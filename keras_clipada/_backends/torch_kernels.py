@@ -10,9 +10,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from keras_clipada._backends.fused import FusedUpdate
-from keras_clipada._types import Tensor
 
 _CPU_PIECE = 2**18
 # PyTorch's Adam kernel makes no temporaries, so larger pieces fit.
@@ -45,7 +45,7 @@ def run(update: FusedUpdate) -> bool:
     divides_by_zero = update.epsilon == 0 and any(
         s is not None for s in update.accumulators
     )
-    if divides_by_zero or bool((update.unit != 1).any()):
+    if divides_by_zero or any(unit != 1 for unit in _numbers(update.unit)):
         return False
     wholes = [
         _Piece(x.value, g.contiguous(), _value(m), _value(s), *scalars)
@@ -54,8 +54,8 @@ def run(update: FusedUpdate) -> bool:
             update.gradients,
             update.momentums,
             update.accumulators,
-            update.factor.expand(count).tolist(),
-            update.rate.expand(count).tolist(),
+            _numbers(update.factor, count),
+            _numbers(update.rate, count),
             update.decayed,
             strict=True,
         )
@@ -67,21 +67,27 @@ def run(update: FusedUpdate) -> bool:
     ):
         return False
 
-    keep = 1 - float(update.shrinkage)
-    weight, floor = float(update.weight), float(update.floor)
+    shrinkage, weight, floor = map(
+        float, (update.shrinkage, update.weight, update.floor)
+    )
+    keep = 1 - shrinkage
     if wholes[0].m is None and wholes[0].s is None and update.bound is None:
         for p in wholes:
             if p.decayed:
                 p.x.mul_(keep)
             p.x.add_(p.g, alpha=-p.rate * p.factor)
         return True
-    is_adam = _is_adam(update, wholes[0], weight, floor)
-    piece = _CPU_ADAM_PIECE if is_adam else _CPU_PIECE
+    piece = _CPU_ADAM_PIECE if update.is_adam else _CPU_PIECE
     for batch in _batches(wholes, piece if wholes[0].x.is_cpu else _ACCELERATOR_BATCH):
         if decayed := [p.x for p in batch if p.decayed]:
             torch._foreach_mul_(decayed, keep)
-        _update_batch(update, batch, weight, floor, is_adam)
+        _update_batch(update, batch, weight, floor)
     return True
+
+
+def _numbers(x: Tensor, count: int = -1) -> list[float]:
+    """Return a vector's entries, or a scalar `count` times."""
+    return x.reshape(-1).expand(count).tolist()
 
 
 def _value(variable: Any) -> Tensor | None:
@@ -113,7 +119,7 @@ def _cut(whole: _Piece, limit: int) -> list[_Piece]:
 
 
 def _update_batch(
-    update: FusedUpdate, batch: list[_Piece], weight: float, floor: float, is_adam: bool
+    update: FusedUpdate, batch: list[_Piece], weight: float, floor: float
 ) -> None:
     x, g, m, s, factors, rates, _ = (list(field) for field in zip(*batch, strict=True))
     c = _scaled(g, factors)
@@ -121,7 +127,7 @@ def _update_batch(
         c = torch._foreach_clamp_max(c, update.bound)
         torch._foreach_clamp_min_(c, -update.bound)
 
-    if is_adam:
+    if update.is_adam:
         # `rate` has the bias correction in it; a late step number turns PyTorch's off.
         late = [torch.full((), 1e30, dtype=torch.float32, device=x[0].device)] * len(x)
         torch._fused_adam_(
@@ -176,11 +182,3 @@ def _scaled(gradients: list[Tensor], factors: list[float]) -> list[Tensor]:
 def _scratch(dtype: torch.dtype, thread: int) -> Tensor:
     """Return room for a batch. Used again and again, it stays in the cache."""
     return torch.empty(2 * _CPU_ADAM_PIECE, dtype=dtype, device="cpu")
-
-
-def _is_adam(update: FusedUpdate, piece: _Piece, weight: float, floor: float) -> bool:
-    if piece.m is None or piece.s is None:
-        return False
-    # `weight` has been through float32.
-    is_unweighted = abs(weight - update.forget) < 1e-7 * update.forget
-    return is_unweighted and floor == 0 and not update.delayed

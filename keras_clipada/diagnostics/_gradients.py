@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 import numpy as np
@@ -24,7 +25,7 @@ def noise_norms(
     _build(model, next(source.everything()))
     with _state_kept(model):
         gradient_of = ops.gradient_function(model)
-        full: list[Tensor] = [0.0] * len(model.trainable_variables)
+        full: list[Any] = [0.0] * len(model.trainable_variables)
         rows = 0
         for batch in source.everything():
             rows += batch.size

@@ -1,14 +1,15 @@
 """A callback that reports what clipping does during `fit`."""
 
-import math
 import warnings
 from typing import Any, NamedTuple
 
 import keras
 
 from keras_clipada import _checks
+from keras_clipada._backends import internals
 from keras_clipada.diagnostics import plots
-from keras_clipada.optimizers.base import BaseOptimizer
+from keras_clipada.optimizers._common import GuardedOptimizer, find_guarded, record_of
+from keras_clipada.optimizers._record import Counts, Record
 
 _ALARMING_SKIP_RUN = 10
 
@@ -19,12 +20,6 @@ class Spike(NamedTuple):
     norm: float
     step: int
     variable: str
-
-
-class _Counts(NamedTuple):
-    updates: int = 0
-    clipped_steps: int = 0
-    skipped_steps: int = 0
 
 
 class ClipMonitor(keras.callbacks.Callback):
@@ -72,18 +67,18 @@ class ClipMonitor(keras.callbacks.Callback):
             raise _checks.rejected("prefix", "a string", prefix)
         self._chosen = None if optimizer is None else _unwrapped(optimizer)
         self._prefix = prefix
-        self._at_epoch_start = self._at_last_batch = _Counts()
+        self._at_epoch_start = self._at_last_batch = Counts()
         self._has_warned = False
         self._trace: list[plots.NormSample] = []
         self._level_label = ""
         self.spike: Spike | None = None
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        optimizer = self._optimizer()
-        optimizer._record.restart_window()
-        self._at_epoch_start = self._at_last_batch = _counts(optimizer)
+        record = record_of(self._optimizer())
+        record.restart_period()
+        self._at_epoch_start = self._at_last_batch = record.read().counts
         self._has_warned = False
-        self._level_label = _level_label(optimizer)
+        self._level_label = _level_label(record)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._report(logs)
@@ -102,40 +97,41 @@ class ClipMonitor(keras.callbacks.Callback):
             )
         return plots.norms_and_level(self._trace, self.spike, self._level_label, ax)
 
-    def _optimizer(self) -> BaseOptimizer:
+    def _optimizer(self) -> GuardedOptimizer:
         # On JAX, reading `self.model` is what brings the variables up to date.
         model = self.model
         return self._chosen or _unwrapped(getattr(model, "optimizer", None))
 
     def _report(self, logs: dict[str, Any] | None) -> None:
         optimizer = self._optimizer()
-        record, counts = optimizer._record, _counts(optimizer)
+        reading = record_of(optimizer).read()
+        counts = reading.counts
         updates, clipped, skipped = (
             now - then for now, then in zip(counts, self._at_epoch_start, strict=True)
         )
-        peak, level = float(record.peak_norm.numpy()), _level(optimizer)
         if logs is not None:
             numbers = {
-                "grad_norm": float(record.norm_sum.numpy()) / max(updates, 1),
-                "max_grad_norm": peak,
-                "clip_level": level,
+                "grad_norm": reading.norm_sum / max(updates, 1),
+                "max_grad_norm": reading.peak_norm,
+                "clip_level": reading.level,
                 "clip_rate": clipped / max(updates, 1),
                 "skipped_steps": skipped,
             }
             logs.update({self._prefix + name: x for name, x in numbers.items()})
 
-        if peak > (self.spike.norm if self.spike else 0):
-            variable = optimizer._model_variables()[int(record.peak_variable.numpy())]
+        if reading.peak_norm > (self.spike.norm if self.spike else 0):
+            variable = internals.model_variables(optimizer)[reading.peak_variable]
             path = getattr(variable, "path", variable.name)
-            self.spike = Spike(peak, int(record.peak_step.numpy()), path)
+            self.spike = Spike(reading.peak_norm, reading.peak_step, path)
         if counts.updates > self._at_last_batch.updates:
-            step = int(optimizer._batch_count().numpy()) - 1
             was_clipped = counts.clipped_steps > self._at_last_batch.clipped_steps
-            norm = float(record.grad_norm.numpy())
-            self._trace.append(plots.NormSample(step, norm, level, was_clipped))
+            self._trace.append(
+                plots.NormSample(
+                    reading.batches - 1, reading.grad_norm, reading.level, was_clipped
+                )
+            )
         self._at_last_batch = counts
-        if skipped:
-            self._warn_of_skips(int(record.longest_skip_run.numpy()))
+        self._warn_of_skips(reading.longest_skip_run)
 
     def _warn_of_skips(self, run: int) -> None:
         if run >= _ALARMING_SKIP_RUN and not self._has_warned:
@@ -149,30 +145,20 @@ class ClipMonitor(keras.callbacks.Callback):
             )
 
 
-def _unwrapped(optimizer: Any) -> BaseOptimizer:
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
-    if not isinstance(inner, BaseOptimizer):
+def _unwrapped(optimizer: Any) -> GuardedOptimizer:
+    ours = find_guarded(optimizer)
+    if ours is None:
+        name = type(getattr(optimizer, "inner_optimizer", optimizer)).__name__
         raise ValueError(
             "ClipMonitor needs an optimizer from keras_clipada: compile the model with "
-            f"one, or pass one as `optimizer`. Received: {type(inner).__name__}"
+            "one, such as `Clipped(your_optimizer)`, or pass one as `optimizer`. "
+            f"Received: {name}"
         )
-    return inner
+    return ours
 
 
-def _counts(optimizer: BaseOptimizer) -> _Counts:
-    return _Counts(
-        *(int(getattr(optimizer._record, n).numpy()) for n in _Counts._fields)
-    )
-
-
-def _level(optimizer: BaseOptimizer) -> float:
-    level = getattr(optimizer, "clip_level", None) or math.inf
-    return level if isinstance(level, float) else float(optimizer._record.level.numpy())
-
-
-def _level_label(optimizer: BaseOptimizer) -> str:
-    mode = getattr(optimizer, "clip_mode", "global")
-    if mode == "global":
+def _level_label(record: Record) -> str:
+    if record.mode == "global":
         return "clip level"
-    is_fixed = isinstance(optimizer.clip_level, float)
-    return f"clip level of each {mode}" if is_fixed else "clip levels, combined"
+    is_fixed = isinstance(record.level, float)
+    return f"clip level of each {record.mode}" if is_fixed else "clip levels, combined"

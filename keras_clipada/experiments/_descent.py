@@ -44,8 +44,8 @@ def descend(
 
 def _plain_loop(optimizer: Any, x: Variable, gradient: Gradient) -> Any:
     def loop(items: Tensor) -> None:
-        for item in items:
-            optimizer.apply([gradient(keras.ops.stop_gradient(x), item)], [x])
+        for t in range(items.shape[0]):
+            optimizer.apply([gradient(keras.ops.stop_gradient(x), items[t])], [x])
 
     return loop
 

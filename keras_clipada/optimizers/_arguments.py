@@ -6,15 +6,24 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, cast, get_arg
 import keras
 
 from keras_clipada import _checks
+from keras_clipada._clipping.clippers import ClipLevel as ClipLevel
 from keras_clipada._clipping.levels import QuantileClipLevel
+from keras_clipada._types import JitCompile as JitCompile
 from keras_clipada._types import Mode
 
 LearningRate: TypeAlias = (
     float | keras.optimizers.schedules.LearningRateSchedule | Callable[[], Any]
 )
-ClipLevel: TypeAlias = float | Literal["auto"] | QuantileClipLevel | None
 Eta: TypeAlias = float | Literal["lr_squared"]
-JitCompile: TypeAlias = bool | Literal["auto"]
+
+
+class WrapperOptions(TypedDict, total=False):
+    """The options of Keras that are `Clipped`'s, and not its inner optimizer's."""
+
+    clipnorm: float | None
+    global_clipnorm: float | None
+    clipvalue: float | None
+    name: str | None
 
 
 class _CommonOptions(TypedDict, total=False):
@@ -32,12 +41,8 @@ class KerasOptions(_CommonOptions, total=False):
     weight_decay: float | None
 
 
-class ClipOptionsWithoutDecay(_CommonOptions, total=False):
+class ClipOptionsWithoutDecay(_CommonOptions, WrapperOptions, total=False):
     """For a class that lists `weight_decay` itself."""
-
-    clipnorm: float | None
-    global_clipnorm: float | None
-    clipvalue: float | None
 
 
 class ClipOptions(KerasOptions, ClipOptionsWithoutDecay, total=False):
@@ -173,9 +178,7 @@ def check_arguments(
     owner: str, switches: Switches, given: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return our arguments and Keras', as plain values, or raise a `ValueError`."""
-    given = {
-        k: v for k, v in given.items() if k not in _KERAS_CLIPPING or v is not None
-    }
+    given = _without_unset_clipping(given)
     if switches.clips:
         given = _translate_keras_clipping(given)
     for name, value in given.items():
@@ -184,9 +187,35 @@ def check_arguments(
                 f"{owner} has no argument `{name}`. {_advice(switches, name)} "
                 f"Received: {name}={value!r}"
             )
+    return _checked(given, switches.delayed)
+
+
+def check_wrapper_arguments(
+    given: dict[str, Any],
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Do as `check_arguments`, for `Clipped`."""
+    given = _translate_keras_clipping(_without_unset_clipping(given))
+    allowed = ["clip_level", "clip_mode", "skip_nonfinite", "jit_compile", "name"]
+    for name, value in given.items():
+        if name not in allowed:
+            raise ValueError(
+                f"Clipped has no argument `{name}`. It takes: {', '.join(allowed)}. "
+                "The rate and all other options are set on `inner_optimizer`. "
+                f"Received: {name}={value!r}"
+            )
+    return _checked(given, is_delayed=False)
+
+
+def _checked(
+    given: dict[str, Any], is_delayed: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
     ours = {k: _OURS[k](k, v) for k, v in given.items() if k in _OURS}
-    _check_together(switches, ours)
+    _check_together(ours, is_delayed)
     return ours, {k: _KERAS[k](k, v) for k, v in given.items() if k in _KERAS}
+
+
+def _without_unset_clipping(given: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in given.items() if k not in _KERAS_CLIPPING or v is not None}
 
 
 def _translate_keras_clipping(given: dict[str, Any]) -> dict[str, Any]:
@@ -228,8 +257,8 @@ def _advice(switches: Switches, name: str) -> str:
     return f"It takes: {', '.join([*switches.arguments(), *_KERAS])}."
 
 
-def _check_together(switches: Switches, ours: dict[str, Any]) -> None:
-    if ours.get("b0") == 0 and switches.delayed:
+def _check_together(ours: dict[str, Any], is_delayed: bool) -> None:
+    if ours.get("b0") == 0 and is_delayed:
         raise _checks.rejected("b0", "> 0: a delayed first step divides by it", 0.0)
     if ours.get("b0") == 0 and ours.get("eta") == 0:
         raise _checks.rejected("b0", "> 0 when `eta=0`, or b stays 0", 0.0)

@@ -1,68 +1,100 @@
-"""What an optimizer notes about its updates, inside the compiled step."""
+"""What an optimizer notes inside the compiled step, and how the monitor reads it."""
 
-from collections.abc import Callable
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from keras_clipada._backends import ops
+from keras_clipada._clipping.clippers import ClipLevel
 from keras_clipada._clipping.norms import Norms
-from keras_clipada._types import Tensor, Variable
+from keras_clipada._clipping.plans import Plan
+from keras_clipada._types import Mode, Tensor, Variable
+from keras_clipada.optimizers._state import Counters
 
 _LARGEST = float(np.finfo("float32").max)
 
 
+class Counts(NamedTuple):
+    """Updates since the optimizer was made: all applied, clipped, and skipped."""
+
+    updates: int = 0
+    clipped_steps: int = 0
+    skipped_steps: int = 0
+
+
+class Reading(NamedTuple):
+    """A record as plain numbers. The last five are since `restart_period`."""
+
+    counts: Counts
+    batches: int
+    grad_norm: float
+    level: float
+    longest_skip_run: int
+    norm_sum: float
+    peak_norm: float
+    peak_step: int
+    peak_variable: int
+
+
+@dataclass(frozen=True)
 class Record:
-    """Counters, and statistics of a window that `ClipMonitor` restarts each epoch.
+    """The counts and norms of an optimizer with this `level` and `mode`."""
 
-    The order in which the variables are made is part of the storage format.
-    """
+    counters: Counters
+    batch_count: Variable
+    level: ClipLevel
+    mode: Mode
 
-    def __init__(self, add_variable: Callable[..., Variable]) -> None:
-        def scalar(name: str, dtype: str) -> Variable:
-            return add_variable((), dtype=dtype, name=name)
-
-        self.updates = scalar("updates", "int")
-        self.clipped_steps = scalar("clipped_steps", "int")
-        self.skipped_steps = scalar("skipped_steps", "int")
-        self.skip_run = scalar("skip_run", "int")
-        self.grad_norm = scalar("grad_norm", "float32")
-        self.level = scalar("clip_level", "float32")
-        # The window.
-        self.longest_skip_run = scalar("longest_skip_run", "int")
-        self.norm_sum = scalar("norm_sum", "float32")
-        self.peak_norm = scalar("peak_norm", "float32")
-        self.peak_step = scalar("peak_step", "int")
-        self.peak_variable = scalar("peak_variable", "int")
-
-    def restart_window(self) -> None:
-        for variable in (self.longest_skip_run, self.norm_sum, self.peak_norm):
-            variable.assign(0)
-
-    def note_update(
-        self, whole: Norms, level: Tensor, clipped: Tensor, step: Tensor
-    ) -> None:
-        """Note an update that was applied, at batch number `step`."""
+    def note_update(self, whole: Norms, plan: Plan) -> None:
+        """Note an update that was applied."""
+        kept = self.counters
         norm = ops.cast(ops.minimum(whole.value, _LARGEST), "float32")
-        is_peak = norm > ops.read(self.peak_norm)
+        is_peak = norm > ops.read(kept.peak_norm)
         for variable, value in (
-            (self.peak_norm, norm),
-            (self.peak_step, step),
-            (self.peak_variable, ops.argmax(whole.parts)),
+            (kept.peak_norm, norm),
+            (kept.peak_step, ops.read(self.batch_count)),
+            (kept.peak_variable, ops.argmax(whole.parts)),
         ):
             value = ops.cast(value, variable.dtype)
             ops.assign(variable, ops.where(is_peak, value, ops.read(variable)))
-        ops.assign(self.norm_sum, ops.minimum(ops.read(self.norm_sum) + norm, _LARGEST))
-        ops.assign(self.grad_norm, norm)
-        ops.assign(self.level, level)
-        ops.add(self.clipped_steps, ops.cast(clipped, self.clipped_steps.dtype))
-        ops.add(self.updates, 1)
+        ops.assign(kept.norm_sum, ops.minimum(ops.read(kept.norm_sum) + norm, _LARGEST))
+        ops.assign(kept.grad_norm, norm)
+        ops.assign(kept.level, plan.level)
+        clipped = ops.cast(plan.clipping.clipped, kept.clipped_steps.dtype)
+        ops.add(kept.clipped_steps, clipped)
+        ops.add(kept.updates, 1)
 
     def note_skip(self, skipped: Tensor) -> None:
         """Note whether an update was skipped."""
-        count = ops.cast(skipped, self.skipped_steps.dtype)
-        run = (ops.read(self.skip_run) + 1) * count
-        ops.add(self.skipped_steps, count)
-        ops.assign(self.skip_run, run)
+        kept = self.counters
+        count = ops.cast(skipped, kept.skipped_steps.dtype)
+        run = (ops.read(kept.skip_run) + 1) * count
+        ops.add(kept.skipped_steps, count)
+        ops.assign(kept.skip_run, run)
         ops.assign(
-            self.longest_skip_run, ops.maximum(ops.read(self.longest_skip_run), run)
+            kept.longest_skip_run, ops.maximum(ops.read(kept.longest_skip_run), run)
+        )
+
+    def restart_period(self) -> None:
+        kept = self.counters
+        for variable in (kept.longest_skip_run, kept.norm_sum, kept.peak_norm):
+            variable.assign(0)
+
+    def read(self) -> Reading:
+        """Fetch the record from the device."""
+        kept, level = self.counters, self.level or math.inf
+        counts = kept.updates, kept.clipped_steps, kept.skipped_steps
+        return Reading(
+            counts=Counts(*(int(count.numpy()) for count in counts)),
+            batches=int(self.batch_count.numpy()),
+            grad_norm=float(kept.grad_norm.numpy()),
+            # A fixed level is known exactly, and before the first update.
+            level=level if isinstance(level, float) else float(kept.level.numpy()),
+            longest_skip_run=int(kept.longest_skip_run.numpy()),
+            norm_sum=float(kept.norm_sum.numpy()),
+            peak_norm=float(kept.peak_norm.numpy()),
+            peak_step=int(kept.peak_step.numpy()),
+            peak_variable=int(kept.peak_variable.numpy()),
         )

@@ -43,6 +43,13 @@ class Rule:
         """1 - decay, which float32 holds far more exactly than the decay."""
         return 0.0 if self.beta_2 is None else 1 - self.beta_2
 
+    @property
+    def is_adam(self) -> bool:
+        """Whether this is plain Adam, for which backends have kernels of their own."""
+        has_slots = self.beta_1 > 0 and self.accumulator_mode == "coordinate"
+        is_plain = self.eta == 1 and self.b0 == 0 and not self.delayed
+        return self.beta_2 is not None and has_slots and is_plain
+
     def coefficients(self, done: Tensor, learning_rate: Tensor) -> Coefficients:
         """Return the scalars of the update that follows `done` earlier ones."""
         t = done + 1

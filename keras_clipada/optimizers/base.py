@@ -1,100 +1,68 @@
-"""What all the optimizers share: checked arguments, readable state, and saving."""
+"""What the paper's optimizers share: the rule as their updater, and saving."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any, ClassVar
 
-import keras
-
-from keras_clipada._clipping.levels import AutoClipLevel, QuantileClipLevel
-from keras_clipada._types import Variable
+from keras_clipada._backends import internals, ops
+from keras_clipada._backends.hooks import HookedOptimizer
+from keras_clipada._types import Gradients
 from keras_clipada.optimizers._arguments import Switches, check_arguments
-from keras_clipada.optimizers._exclusions import Exclusions
+from keras_clipada.optimizers._common import Argument, GuardedOptimizer
+from keras_clipada.optimizers._descent import Descent
+from keras_clipada.optimizers._exclusions import EXCLUSIONS_KEY, Exclusions
 from keras_clipada.optimizers._rule import Rule
-from keras_clipada.optimizers._step import SteppingOptimizer
-
-_EXCLUSIONS_KEY = "exclude_from_weight_decay"
-
-
-class _Argument:
-    """A constructor argument. It is read-only: a compiled step would not follow it."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, optimizer: Any, owner: type) -> Any:
-        if optimizer is None:
-            return self
-        if self._name not in optimizer._arguments:
-            raise AttributeError(f"{owner.__name__} has no `{self._name}`.")
-        return optimizer._arguments[self._name]
-
-    def __set__(self, optimizer: Any, value: Any) -> None:
-        raise AttributeError(
-            f"`{self._name}` is fixed at construction: make a new optimizer. "
-            f"Received: {self._name}={value!r}"
-        )
+from keras_clipada.optimizers._state import RuleState
+from keras_clipada.optimizers._step import Window
+from keras_clipada.optimizers._updaters import choose_updater
+from keras_clipada.optimizers._weights import Weights
+from keras_clipada.optimizers._windows import OwnWindow, single_batch
 
 
-class BaseOptimizer(SteppingOptimizer):
-    """The base of every optimizer in keras-clipada."""
+class BaseOptimizer(GuardedOptimizer, HookedOptimizer):
+    """The base of the paper's optimizers."""
 
     _switches: ClassVar[Switches]
 
-    clip_level = _Argument()
-    clip_mode = _Argument()
-    eta = _Argument()
-    b0 = _Argument()
-    accumulator_mode = _Argument()
-    beta_1 = _Argument()
-    beta_2 = _Argument()
-    epsilon = _Argument()
-    bias_correction = _Argument()
-    skip_nonfinite = _Argument()
-    jit_compile = _Argument()
+    eta = Argument()
+    b0 = Argument()
+    accumulator_mode = Argument()
+    beta_1 = Argument()
+    beta_2 = Argument()
+    epsilon = Argument()
+    bias_correction = Argument()
 
     def __init__(self, **given: Any) -> None:
         ours, options = check_arguments(type(self).__name__, self._switches, given)
+        super().__init__(ours, **options)
         constants = {f.name: ours[f.name] for f in fields(Rule) if f.name in ours}
-        level = ours.get("clip_level")
-        super().__init__(
-            Rule(delayed=self._switches.delayed, **constants),
-            AutoClipLevel() if level == "auto" else level,
-            ours.get("clip_mode", "global"),
-            ours["skip_nonfinite"],
-            **options,
-        )
-        self._arguments = ours
+        self._rule = Rule(delayed=self._switches.delayed, **constants)
         self._exclusions = Exclusions()
-        self._reported_skips = 0
 
-    @property
-    def grad_norm(self) -> Variable:
-        """The global norm, before clipping, of the last update that was applied."""
-        return self._record.grad_norm
-
-    @property
-    def clipped_steps(self) -> Variable:
-        """The number of updates in which anything was clipped."""
-        return self._record.clipped_steps
-
-    @property
-    def skipped_steps(self) -> Variable:
-        """The number of updates that were skipped for a non-finite gradient."""
-        return self._record.skipped_steps
-
-    def build(self, variables: Sequence[Variable]) -> None:
+    def build(self, variables: Sequence[Any]) -> None:
         """Create the optimizer's state for `variables`."""
-        exclusions = self._exclusions
-        if exclusions.saved and not self.built:
-            exclusions.resolve(variables)
-            self.exclude_from_weight_decay(exclusions.variables, exclusions.var_names)
+        if self.built:
+            return
+        self._exclusions.restore(self, variables)
         super().build(variables)
+        state = RuleState(self, self._rule)
+        weights = Weights(internals.model_variables(self), state)
+        updates = self._record.counters.updates
+        self._descent = Descent(self._rule, state, weights, updates)
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        """Update one variable and its slots from its clipped gradient.
+
+        `apply` clips, skips, decays the weights and counts the update around this
+        method, so a subclass that overrides it keeps all of those. Called without
+        `apply`, it does none of those, and adds the gradient to any shared b.
+        """
+        self._descent.move(internals.index(self, variable), gradient, learning_rate)
 
     def exclude_from_weight_decay(
         self,
-        var_list: Sequence[Variable] | None = None,
+        var_list: Sequence[Any] | None = None,
         var_names: Sequence[str] | None = None,
     ) -> None:
         """Exclude variables from weight decay, as in Keras. The choice is saved.
@@ -106,28 +74,13 @@ class BaseOptimizer(SteppingOptimizer):
         super().exclude_from_weight_decay(var_list, var_names)
         self._exclusions = Exclusions(list(var_names or ()), list(var_list or ()))
 
-    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
-        """Finish training, and warn if updates were skipped. `fit` calls this."""
-        super().finalize_variable_values(var_list)
-        skipped = int(self.skipped_steps.numpy())
-        is_news, self._reported_skips = skipped > self._reported_skips, skipped
-        if is_news:
-            warnings.warn(
-                f"{type(self).__name__} has skipped {skipped} update(s) so far, for a "
-                "NaN, an infinity or an overflow in the gradient. See "
-                "`optimizer.skipped_steps`, or follow it with `ClipMonitor`.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-
     def get_config(self) -> dict[str, Any]:
         """Return the arguments, for saving."""
-        config = super().get_config() | dict(self._arguments)
-        if isinstance(config.get("clip_level"), QuantileClipLevel):
-            config["clip_level"] = keras.saving.serialize_keras_object(self.clip_level)
-        exclusions = self._exclusions.get_config(self._index if self.built else None)
+        config = super().get_config() | self._saved_arguments()
+        position = partial(internals.index, self) if self.built else None
+        exclusions = self._exclusions.get_config(position)
         if any(exclusions.values()):
-            config[_EXCLUSIONS_KEY] = exclusions
+            config[EXCLUSIONS_KEY] = exclusions
         return config
 
     @classmethod
@@ -135,14 +88,29 @@ class BaseOptimizer(SteppingOptimizer):
         cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
     ) -> "BaseOptimizer":
         """Return the optimizer that `get_config` describes."""
-        config = dict(config)
-        exclusions = config.pop(_EXCLUSIONS_KEY, None)
-        if isinstance(config.get("clip_level"), dict):
-            config["clip_level"] = keras.saving.deserialize_keras_object(
-                config["clip_level"], custom_objects
-            )
+        config = cls._loaded_arguments(config, custom_objects)
+        exclusions = config.pop(EXCLUSIONS_KEY, None)
         optimizer = super().from_config(config, custom_objects)
         if exclusions:
             optimizer.exclude_from_weight_decay(var_names=exclusions["var_names"])
             optimizer._exclusions.saved = list(exclusions["saved"])
         return optimizer
+
+    def _take_step(self, gradients: Gradients) -> None:
+        method = getattr(self.update_step, "__func__", None)
+        updater = choose_updater(
+            self,
+            self._descent,
+            self._runner,
+            clips=self._record.level is not None,
+            is_overridden=method is not BaseOptimizer.update_step,
+        )
+        rate = ops.as_gradient(self.learning_rate)
+        self._step.take(gradients, rate, self._window(), updater)
+
+    def _window(self) -> Window:
+        steps = self.gradient_accumulation_steps
+        if not steps:
+            return single_batch
+        sums, count = internals.gradient_sums(self), internals.batch_count(self)
+        return OwnWindow(steps, sums, count, self._runner)

@@ -1,0 +1,134 @@
+"""What a backend must supply. mypy holds each backend's module to `Backend`."""
+
+from collections.abc import Callable, Container, Hashable, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import keras
+
+from keras_clipada._backends.fused import FusedUpdate
+from keras_clipada._types import (
+    Gradients,
+    JitCompile,
+    Operand,
+    Shape,
+    Tensor,
+    Variable,
+)
+
+Action: TypeAlias = Callable[[], None]
+# Takes the summed gradients and the learning rate.
+DeviceStep: TypeAlias = Callable[[Gradients, Tensor | None], None]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Runner(Protocol):
+    """Runs one optimizer's steps. The defaults suit a backend with one replica."""
+
+    def reduce(self, gradients: Gradients, keeps_rows: Container[int]) -> Gradients:
+        """Sum over replicas and duplicate rows.
+
+        A sparse gradient stays sparse only if its position is in `keeps_rows`.
+        """
+        return gradients
+
+    def run(
+        self,
+        step: DeviceStep,
+        gradients: Gradients,
+        rate: Tensor | None,
+        settings: Callable[[], Hashable],
+    ) -> None:
+        """Call `step` on each device, or a compiled copy with the same `settings`."""
+        step(gradients, rate)
+
+    def when(self, condition: Tensor, action: Action) -> None:
+        """Run `action`, which assigns to variables, if `condition` holds."""
+
+    def apply_inner(
+        self,
+        inner: keras.optimizers.Optimizer,
+        gradients: Gradients,
+        variables: Sequence[Variable],
+    ) -> None:
+        """Call another optimizer's `apply` from `step`, without a second sum."""
+        inner.apply(gradients, variables)
+
+
+class Backend(Protocol):
+    """One module a backend has these names."""
+
+    # Arithmetic. `cast` also makes a tensor of numbers.
+    def cast(self, x: Any, dtype: str, /) -> Tensor: ...
+    def clip(self, x: Tensor, low: float, high: float, /) -> Tensor: ...
+    def exp(self, x: Tensor, /) -> Tensor: ...
+    def expm1(self, x: Tensor, /) -> Tensor: ...
+    def isfinite(self, x: Tensor, /) -> Tensor: ...
+    def maximum(self, x: Tensor, y: Operand, /) -> Tensor: ...
+    def minimum(self, x: Tensor, y: Operand, /) -> Tensor: ...
+    def sqrt(self, x: Tensor, /) -> Tensor: ...
+    def where(self, condition: Tensor, x: Operand, y: Operand, /) -> Tensor: ...
+    def cond(
+        self,
+        condition: Tensor,
+        then: Callable[[], Tensor],
+        otherwise: Callable[[], Tensor],
+        /,
+    ) -> Tensor: ...
+
+    # Reductions. `row_totals` sums the last axis, and the others take all entries.
+    def argmax(self, x: Tensor, /) -> Tensor: ...
+    def row_totals(self, x: Tensor, /) -> Tensor: ...
+    def some(self, x: Tensor, /) -> Tensor: ...
+    def sum_of_squares(self, x: Tensor, /) -> Tensor: ...
+    def total(self, x: Tensor, /) -> Tensor: ...
+
+    # Shapes.
+    def concatenate(self, parts: list[Tensor], /) -> Tensor: ...
+    def reshape(self, x: Tensor, shape: Shape, /) -> Tensor: ...
+    def stack(self, parts: list[Tensor], /) -> Tensor: ...
+    def unstacker(self, x: Tensor, /) -> Callable[[], list[Tensor]]:
+        """Return a function that gives the entries of a vector, for use in a branch."""
+
+    # Gradients. Only TensorFlow's can be sparse: elsewhere `rows` is None.
+    def as_gradient(self, value: Any, /) -> Tensor:
+        """Return `value` as a tensor of at least float32."""
+
+    def split_rows(self, gradient: Tensor, /) -> tuple[Tensor, Tensor | None]:
+        """Return a gradient's values, and the rows that they belong to."""
+
+    def with_values(self, gradient: Tensor, values: Tensor, /) -> Tensor:
+        """Return `values` as a gradient for the same rows as `gradient`."""
+
+    def pick(self, gradient: Tensor, shape: Shape, at: tuple[int, ...], /) -> Tensor:
+        """Return the entries at these positions of the flattened, dense gradient."""
+
+    def gradient_function(self, model: keras.Model, /) -> Callable[..., list[Tensor]]:
+        """Return (x, y, sample_weight) -> the loss's gradients, in inference mode."""
+
+    # Variables.
+    def read(self, variable: Variable, rows: Tensor | None = None, /) -> Tensor:
+        """Return the value. It may be the variable's own memory, which writes reach."""
+
+    def assign(self, variable: Variable, value: Operand, /) -> None: ...
+    def add(
+        self, variable: Variable, change: Operand, rows: Tensor | None = None, /
+    ) -> None: ...
+    def once_written(
+        self, variable: Variable, value: Tensor, rows: Tensor | None, /
+    ) -> Tensor:
+        """Return `value`, which a compiler must not use before `variable` is set."""
+
+    def unshare(self, variables: Sequence[Variable], /) -> None:
+        """Give each variable memory of its own, after it was set from another."""
+
+    # Running a step.
+    def entry_point(self, apply: Function, /) -> Function:
+        """Decorate `apply`, to keep the backend's rewriting of Python out of it."""
+
+    def make_runner(
+        self, optimizer: keras.optimizers.Optimizer, jit_compile: JitCompile, /
+    ) -> Runner: ...
+
+    @property
+    def fused_kernel(self) -> Callable[[FusedUpdate], bool] | None:
+        """Applies an update in place, or changes nothing and returns False."""

@@ -1,0 +1,146 @@
+"""A step on TensorFlow: the sum over replicas, then an XLA function on each device."""
+
+from collections.abc import Callable, Container, Hashable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_clipada._backends import internals, tensorflow_inner, tensorflow_rows
+from keras_clipada._backends.protocol import Action, DeviceStep, Runner
+from keras_clipada._types import Gradients, JitCompile, Tensor, Variable
+
+# `jit_compile="auto"` leaves larger models to the graph executor, because XLA's
+# compile time grows with the number of variables.
+_MOST_VARIABLES_FOR_XLA = 500
+
+
+class TensorFlowRunner(Runner):
+    """Keras' and TensorFlow's trackers do not look at the compiled steps held here."""
+
+    def __init__(
+        self, optimizer: keras.optimizers.Optimizer, jit_compile: JitCompile
+    ) -> None:
+        if tf.distribute.has_strategy():
+            _check_strategy(tf.distribute.get_strategy())
+        self._optimizer = optimizer
+        self._jit_compile = jit_compile
+        self._compiled: dict[Hashable, DeviceStep] = {}
+
+    def reduce(self, gradients: Gradients, keeps_rows: Container[int]) -> Gradients:
+        context = tf.distribute.get_replica_context()
+        if context is None:
+            raise ValueError(
+                "Under a distribution strategy, call `apply` inside `strategy.run`. "
+                "Received: a call in the cross-replica context."
+            )
+        variables = internals.model_variables(self._optimizer)
+        sums = {
+            index: tf.IndexedSlices(g.values, g.indices, g.dense_shape)
+            if isinstance(g, tf.IndexedSlices)
+            else g
+            for index, g in enumerate(gradients)
+            if g is not None and not internals.is_overwritten(variables[index])
+        }
+        if context.num_replicas_in_sync > 1:
+            sums = context.all_reduce(tf.distribute.ReduceOp.SUM, sums)
+        return [
+            self._settle(sums[index], variable, index in keeps_rows)
+            if index in sums
+            else gradients[index]
+            for index, variable in enumerate(variables)
+        ]
+
+    def run(
+        self,
+        step: DeviceStep,
+        gradients: Gradients,
+        rate: Tensor | None,
+        settings: Callable[[], Hashable],
+    ) -> None:
+        def on_device(anchor: Any, gradients: Gradients, rate: Tensor | None) -> None:
+            if not self._compiles():
+                step(gradients, rate)
+                return
+            # A trace holds one device's variables.
+            key = None if anchor is None else anchor.device, settings()
+            if key not in self._compiled:
+                self._compiled[key] = tf.function(
+                    step, jit_compile=True, autograph=False
+                )
+            self._compiled[key](gradients, rate)
+
+        if not tf.distribute.has_strategy():
+            on_device(None, gradients, rate)
+            return
+
+        # In `update`, reads and writes of every mirrored variable go to one device's
+        # copy, and control flow is allowed because nothing merges replicas.
+        def on_each_device(strategy: tf.distribute.Strategy, *args: Any) -> None:
+            anchor = internals.batch_count(self._optimizer).value
+            strategy.extended.update(anchor, on_device, args, group=False)
+
+        tf.__internal__.distribute.interim.maybe_merge_call(
+            on_each_device, tf.distribute.get_strategy(), gradients, rate
+        )
+
+    def when(self, condition: Tensor, action: Action) -> None:
+        tf.cond(condition, action, lambda: None)
+
+    def apply_inner(
+        self,
+        inner: keras.optimizers.Optimizer,
+        gradients: Gradients,
+        variables: Sequence[Variable],
+    ) -> None:
+        # Keras' arithmetic on sparse rows needs the shape of the whole table.
+        gradients = [
+            tensorflow_rows.DivisibleSlices(g.values, g.indices, tf.constant(v.shape))
+            if isinstance(g, tf.IndexedSlices)
+            else g
+            for g, v in zip(gradients, variables, strict=True)
+        ]
+        with tensorflow_inner.on_this_device(inner):
+            inner.apply(gradients, variables)
+
+    def _settle(
+        self, gradient: tf.Tensor, variable: Variable, keeps_rows: bool
+    ) -> Tensor:
+        """Return a gradient in which no row occurs twice, and of a steady shape."""
+        shape = variable.shape
+        if not isinstance(gradient, tf.IndexedSlices):
+            return tf.ensure_shape(gradient, shape)
+        values = tf.ensure_shape(gradient.values, [None, *shape[1:]])
+        count = gradient.indices.shape[0]
+        if not keeps_rows or (count is not None and count >= shape[0]):
+            return tf.math.unsorted_segment_sum(values, gradient.indices, shape[0])
+        rows = tensorflow_rows.sum_duplicates(
+            tf.IndexedSlices(values, gradient.indices)
+        )
+        return tensorflow_rows.pad(rows) if self._compiles() else rows
+
+    def _compiles(self) -> bool:
+        """Say whether to compile the step, which may be under XLA already."""
+        if tf.__internal__.get_enclosing_xla_context() is not None:
+            return False
+        if self._jit_compile != "auto":
+            return self._jit_compile
+        count = len(internals.model_variables(self._optimizer))
+        return count <= _MOST_VARIABLES_FOR_XLA and not tf.executing_eagerly()
+
+
+def _check_strategy(strategy: tf.distribute.Strategy) -> None:
+    synchronous = (
+        tf.distribute.OneDeviceStrategy,
+        tf.distribute.MirroredStrategy,
+        tf.distribute.MultiWorkerMirroredStrategy,
+        tf.distribute.TPUStrategy,
+        tf.distribute.experimental.TPUStrategy,
+    )
+    if not isinstance(strategy, synchronous):
+        raise ValueError(
+            "Clipping the gradient of the whole batch needs synchronous replicas that "
+            "each hold every variable: use MirroredStrategy, "
+            "MultiWorkerMirroredStrategy, TPUStrategy or OneDeviceStrategy. "
+            f"Received: {type(strategy).__name__}"
+        )

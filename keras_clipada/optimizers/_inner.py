@@ -1,0 +1,113 @@
+"""Another Keras optimizer as the updater."""
+
+from collections.abc import Container, Hashable
+from dataclasses import dataclass
+from functools import cached_property
+
+import keras
+
+from keras_clipada._backends import internals, ops
+from keras_clipada._backends.protocol import Runner
+from keras_clipada._clipping.norms import Measured
+from keras_clipada._clipping.plans import Clipping
+from keras_clipada._types import Gradients, Tensor, Variable
+from keras_clipada.optimizers._state import dtype_of
+from keras_clipada.optimizers._step import Update, Updater
+
+# These are linear in a row's entries, or square them, and write by adding. So a row's
+# sum with zeros in its repeats gives the dense result, at the cost of those rows alone.
+_TAKE_ROWS = (keras.optimizers.SGD, keras.optimizers.Adagrad)
+
+
+@dataclass(frozen=True)
+class Inner:
+    """A built optimizer, with the groups of a `MultiOptimizer` taken as one.
+
+    `overwritten` has the positions of variables whose gradient is their next value.
+    """
+
+    optimizer: keras.optimizers.Optimizer
+    runner: Runner
+    overwritten: Container[int]
+
+    @cached_property
+    def variables(self) -> list[Variable]:
+        return internals.model_variables(self.optimizer)
+
+    @cached_property
+    def groups(self) -> list[keras.optimizers.Optimizer]:
+        """The optimizers that have variables to update."""
+        return [group for group in internals.groups(self.optimizer) if group.built]
+
+    @property
+    def steps(self) -> int:
+        """The number of batches in a window."""
+        return self.groups[0].gradient_accumulation_steps or 1
+
+    def batch_count(self) -> Variable:
+        return internals.batch_count(self.groups[0])
+
+    def count_batches(self, count: int) -> None:
+        for optimizer in dict.fromkeys([self.optimizer, *self.groups]):
+            ops.add(internals.batch_count(optimizer), count)
+
+    def gradient_sums(self) -> list[Variable]:
+        sums = {
+            id(variable): total
+            for group in self.groups
+            for variable, total in zip(
+                internals.model_variables(group),
+                internals.gradient_sums(group),
+                strict=True,
+            )
+        }
+        return [sums[id(variable)] for variable in self.variables]
+
+    def apply(self, gradients: Gradients, times: int = 1) -> None:
+        """Hand on `times` the unscaled `gradients`, as a training loop would."""
+        factor = times * (self.optimizer.loss_scale_factor or 1)
+
+        def handed(position: int, gradient: Tensor) -> Tensor:
+            values = ops.split_rows(gradient)[0]
+            if factor != 1 and position not in self.overwritten:
+                values = values * factor
+            dtype = dtype_of(self.variables[position])
+            return ops.with_values(gradient, ops.cast(values, dtype))
+
+        ready = [None if g is None else handed(i, g) for i, g in enumerate(gradients)]
+        self.runner.apply_inner(self.optimizer, ready, self.variables)
+
+
+@dataclass(frozen=True)
+class InnerUpdater(Updater):
+    """Calls the optimizer's whole `apply`: its rate, decay, EMA and constraints."""
+
+    inner: Inner
+
+    def keeps_rows(self) -> Container[int]:
+        return {
+            internals.index(self.inner.optimizer, variable)
+            for group in self.inner.groups
+            if type(group) in _TAKE_ROWS and self.inner.steps == 1
+            for variable in internals.model_variables(group)
+        }
+
+    def settings(self) -> Hashable:
+        return tuple(map(internals.settings, internals.family(self.inner.optimizer)))
+
+    def prepare(
+        self, measured: Measured, clipping: Clipping, rate: Tensor | None
+    ) -> Update:
+        inner = self.inner
+
+        def apply() -> None:
+            pairs = zip(measured.given, clipping.apply(measured.values), strict=True)
+            clipped = [
+                g if g is None or c is None else ops.with_values(g, c) for g, c in pairs
+            ]
+            if inner.steps > 1:
+                # The window's sums are empty now: the last batch stands for them all.
+                inner.count_batches(inner.steps - 1)
+            inner.apply(clipped, times=inner.steps)
+
+        return Update(apply, clipping.largest_square)

@@ -1,0 +1,106 @@
+"""The optimizer's own variables. The order in which they are made is the file format.
+
+Keras makes `iterations` and the rate, then come the `Counters`. At build, Keras makes
+the averages and the gradient sums, then come the clipper's state and the rule's.
+Keras loads by position, so a new option may only append, and only when it is on.
+
+The variables are held in plain classes, where Keras' trackers do not add them again.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import keras
+
+from keras_clipada._backends import internals, ops
+from keras_clipada._backends.hooks import HALF_PRECISION
+from keras_clipada._types import Shape, Tensor, Variable
+from keras_clipada.optimizers._rule import Rule
+
+
+class Counters:
+    """What `Record` keeps. They exist before the optimizer is built."""
+
+    def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
+        def scalar(name: str, dtype: str) -> Variable:
+            return optimizer.add_variable((), dtype=dtype, name=name)
+
+        self.updates = scalar("updates", "int")
+        self.clipped_steps = scalar("clipped_steps", "int")
+        self.skipped_steps = scalar("skipped_steps", "int")
+        self.skip_run = scalar("skip_run", "int")
+        self.grad_norm = scalar("grad_norm", "float32")
+        self.level = scalar("clip_level", "float32")
+        # The period that `ClipMonitor` restarts each epoch.
+        self.longest_skip_run = scalar("longest_skip_run", "int")
+        self.norm_sum = scalar("norm_sum", "float32")
+        self.peak_norm = scalar("peak_norm", "float32")
+        self.peak_step = scalar("peak_step", "int")
+        self.peak_variable = scalar("peak_variable", "int")
+
+
+class ClipperState:
+    """What a clipper keeps from one update to the next."""
+
+    def __init__(
+        self, optimizer: keras.optimizers.Optimizer, shapes: Sequence[Shape]
+    ) -> None:
+        self.dtype = arithmetic_dtype(optimizer)
+        self._variables = [
+            optimizer.add_variable(shape, dtype=self.dtype, name=f"level_{i}")
+            for i, shape in enumerate(shapes)
+        ]
+
+    def read(self) -> list[Tensor]:
+        return [ops.read(variable) for variable in self._variables]
+
+    def commit(self, values: Sequence[Tensor]) -> None:
+        for variable, value in zip(self._variables, values, strict=True):
+            ops.assign(variable, value)
+
+
+@dataclass
+class Slots:
+    """One variable's own state. `master` is a half-precision variable in float32."""
+
+    m: Variable | None
+    s: Variable | None
+    master: Variable | None
+
+
+class RuleState:
+    """The m and S of the paper's rule. An S is shared, or is a slot."""
+
+    def __init__(self, optimizer: keras.optimizers.Optimizer, rule: Rule) -> None:
+        variables = internals.model_variables(optimizer)
+
+        def slot(variable: Variable, name: str, is_needed: bool) -> Variable | None:
+            if is_needed and not internals.is_overwritten(variable):
+                return optimizer.add_variable_from_reference(variable, name)
+            return None
+
+        self.dtype = arithmetic_dtype(optimizer)
+        self.shared_s: Variable | None = None
+        if rule.accumulator_mode in ("global", "variable"):
+            shape = (len(variables),) if rule.accumulator_mode == "variable" else ()
+            self.shared_s = optimizer.add_variable(
+                shape, dtype=self.dtype, name="accumulator"
+            )
+        self.slots = [
+            Slots(
+                slot(variable, "momentum", rule.beta_1 > 0),
+                slot(variable, "accumulator", rule.accumulator_mode == "coordinate"),
+                slot(variable, "master", dtype_of(variable) in HALF_PRECISION),
+            )
+            for variable in variables
+        ]
+
+
+def dtype_of(variable: Variable) -> str:
+    return keras.backend.standardize_dtype(variable.dtype)
+
+
+def arithmetic_dtype(optimizer: keras.optimizers.Optimizer) -> str:
+    """Return float64 if any of the model's variables is that, or else float32."""
+    dtypes = map(dtype_of, internals.model_variables(optimizer))
+    return "float64" if "float64" in dtypes else "float32"

@@ -1,0 +1,128 @@
+"""The paper's rule as the updater: through `update_step`, or in a fused kernel."""
+
+from collections.abc import Callable, Container, Hashable
+from dataclasses import dataclass
+
+import keras
+
+from keras_clipada._backends import internals, ops
+from keras_clipada._backends.fused import FusedUpdate
+from keras_clipada._backends.protocol import Runner
+from keras_clipada._clipping.norms import Measured
+from keras_clipada._clipping.plans import Clipping
+from keras_clipada._types import Tensor
+from keras_clipada.optimizers._averages import average_weights
+from keras_clipada.optimizers._descent import Descent, Shared
+from keras_clipada.optimizers._step import Update, Updater
+from keras_clipada.optimizers._weights import Decay
+
+
+@dataclass(frozen=True)
+class RuleUpdater(Updater):
+    """Decays each variable, and calls the optimizer's `update_step` for it.
+
+    Attributes:
+        clips: Whether there is a level.
+        sparse: The positions of variables whose other rows a step leaves as they are.
+    """
+
+    optimizer: keras.optimizers.Optimizer
+    descent: Descent
+    decay: Decay
+    runner: Runner
+    clips: bool
+    sparse: Container[int]
+
+    def keeps_rows(self) -> Container[int]:
+        return self.sparse
+
+    def settings(self) -> Hashable:
+        optimizer = self.optimizer
+        return self.decay, optimizer.ema_momentum, optimizer.ema_overwrite_frequency
+
+    def prepare(
+        self, measured: Measured, clipping: Clipping, rate: Tensor | None
+    ) -> Update:
+        descent, rate = self.descent, ops.cast(rate, measured.dtype)
+        shared = descent.prepare(measured.values, clipping, rate)
+
+        def apply() -> None:
+            with descent.updating(shared):
+                self._move_all(measured, clipping, shared, rate)
+
+        if self.clips and descent.rule.accumulator_mode is None:
+            return Update(apply, None)
+        weight = ops.maximum(shared.now.weight, 1.0)
+        return Update(apply, clipping.largest_square * weight)
+
+    def end_batch(self) -> None:
+        if self.optimizer.use_ema:
+            average_weights(self.optimizer, self.runner)
+
+    def _move_all(
+        self, measured: Measured, clipping: Clipping, shared: Shared, rate: Tensor
+    ) -> None:
+        weights, shrinkage = self.descent.weights, rate * self.decay.strength
+        pairs = zip(measured.gradients, clipping.apply(measured.values), strict=True)
+        for index, (gradient, c) in enumerate(pairs):
+            if gradient is None or c is None:
+                continue
+            if self.decay.applies[index]:
+                weights.shrink(index, shrinkage)
+            clipped = ops.with_values(gradient, c)
+            self.optimizer.update_step(clipped, weights.variables[index], rate)
+
+
+@dataclass(frozen=True)
+class FusedUpdater(RuleUpdater):
+    """Does the same in a backend's kernel, for any update that the kernel takes."""
+
+    kernel: Callable[[FusedUpdate], bool]
+
+    def _move_all(
+        self, measured: Measured, clipping: Clipping, shared: Shared, rate: Tensor
+    ) -> None:
+        rule, slots = self.descent.rule, self.descent.state.slots
+        update = FusedUpdate(
+            variables=self.descent.weights.variables,
+            gradients=measured.values,
+            momentums=[each.m for each in slots],
+            accumulators=[each.s for each in slots],
+            decayed=self.decay.applies,
+            shrinkage=rate * self.decay.strength,
+            unit=clipping.unit,
+            factor=clipping.factor,
+            bound=clipping.bound,
+            rate=rate * shared.scale,
+            weight=shared.now.weight,
+            floor=shared.now.floor,
+            beta_1=rule.beta_1,
+            forget=rule.forget,
+            epsilon=rule.epsilon,
+            delayed=rule.delayed,
+            is_adam=rule.is_adam,
+        )
+        if not self.kernel(update):
+            super()._move_all(measured, clipping, shared, rate)
+
+
+def choose_updater(
+    optimizer: keras.optimizers.Optimizer,
+    descent: Descent,
+    runner: Runner,
+    *,
+    clips: bool,
+    is_overridden: bool,
+) -> Updater:
+    """Return the fastest updater that does what the optimizer's `update_step` does."""
+    strength = optimizer.weight_decay or 0.0
+    applies = tuple(
+        bool(strength) and internals.is_decayed(optimizer, variable)
+        for variable in descent.weights.variables
+    )
+    is_dense = is_overridden or optimizer.gradient_accumulation_steps
+    sparse = () if is_dense else descent.row_wise
+    parts = optimizer, descent, Decay(strength, applies), runner, clips, sparse
+    if is_overridden or ops.fused_kernel is None:
+        return RuleUpdater(*parts)
+    return FusedUpdater(*parts, ops.fused_kernel)
