@@ -25,6 +25,7 @@ from keras_clipada.optimizers.adam import (
     ClipRAdamD,
     RAdamD,
 )
+from keras_clipada.optimizers.clipped import Clipped
 from keras_clipada.optimizers.sgd import ClipSGD
 from keras_clipada.schedules import WarmupLinearDecay
 
@@ -41,6 +42,7 @@ __all__ = [
     "ClipRAdam",
     "ClipRAdamD",
     "ClipSGD",
+    "Clipped",
     "MatthewsCorrelation",
     "QuantileClipLevel",
     "RAdaGrad",

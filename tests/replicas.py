@@ -6,10 +6,11 @@ import sys
 
 import numpy as np
 from helpers import small_data, small_model
+from inner import INNER
 
 import keras_clipada
 
-# A class, its arguments, and whether the model has an embedding.
+# A class of ours or one to wrap, its arguments, and whether the model has an embedding.
 CASES = [
     ("ClipRAdaGradD", {"clip_mode": "global"}, True),
     ("ClipAdam", {"clip_mode": "variable", "weight_decay": 0.1}, True),
@@ -20,7 +21,11 @@ CASES = [
     ),
     ("ClipAdam", {"clip_mode": "global", "gradient_accumulation_steps": 2}, True),
     ("ClipAdaGradD", {"clip_level": "auto", "clip_mode": "variable"}, False),
+    ("Lion", {"clip_mode": "variable", "weight_decay": 0.1}, True),
+    ("Nadam", {"clip_level": "auto", "gradient_accumulation_steps": 2}, True),
 ]
+# `Clipped` around each optimizer that it can wrap.
+WRAPPED = [(name, {}, True) for name in INNER]
 
 
 @functools.cache
@@ -34,7 +39,12 @@ def mirrored():
 def build(case):
     """Return the compiled model and the data of a case."""
     name, options, embedding = case
-    optimizer = getattr(keras_clipada, name)(0.02, **{"clip_level": 0.3} | options)
+    options = {"clip_level": 0.3} | options
+    if name in INNER:
+        ours = {key: options.pop(key) for key in list(options) if "clip" in key}
+        optimizer = keras_clipada.Clipped(INNER[name](0.02, **options), **ours)
+    else:
+        optimizer = getattr(keras_clipada, name)(0.02, **options)
     return small_model(optimizer, embedding), small_data(96, embedding)
 
 

@@ -38,11 +38,21 @@ def test_fit_equals_one_device(case):
         assert_close(model.get_weights(), single.get_weights())
 
 
-def test_slots_are_sharded_like_their_variables():
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", replicas.WRAPPED, ids=str)
+def test_every_wrapped_optimizer_equals_one_device(case):
+    single, data = replicas.build(case)
+    fit(single, data)
+    with data_parallel().scope():
+        model, _ = replicas.build(case)
+        fit(model, data)
+    assert_close(model.get_weights(), single.get_weights())
+
+
+@pytest.mark.parametrize("name", ["ClipAdam", "Adam"])
+def test_slots_are_sharded_like_their_variables(name):
     with model_parallel().scope():
-        model, data = replicas.build(
-            ("ClipAdam", {"gradient_accumulation_steps": 2}, False)
-        )
+        model, data = replicas.build((name, {"gradient_accumulation_steps": 2}, False))
         fit(model, data)
     kernel = model.get_layer("hidden").kernel.value
     slots = [v.value for v in model.optimizer.variables if "hidden_kernel" in v.name]

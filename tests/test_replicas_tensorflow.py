@@ -18,7 +18,7 @@ from helpers import (
     values,
 )
 
-from keras_clipada import ClipAdam, ClipSGD
+from keras_clipada import ClipAdam, Clipped, ClipSGD
 
 tf = module_needs("tensorflow")
 
@@ -58,16 +58,31 @@ def apply_per_replica(strategy, build, gradients, compiled=True):
     return np.ravel(copies(strategy, [x])), optimizer
 
 
+def wrapped_adam(*args, **options):
+    return Clipped(keras.optimizers.Adam(*args, **options))
+
+
+each_adam = pytest.mark.parametrize("adam", [ClipAdam, wrapped_adam])
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("gradients", [[10.0, -9.0], [10.0, 10.0]])
-def test_the_sum_over_replicas_is_what_is_clipped(strategy, gradients, compiled):
-    x, _ = apply_per_replica(strategy, lambda: ClipSGD(1), gradients, compiled)
+@pytest.mark.parametrize(
+    "build",
+    [lambda: ClipSGD(1), lambda: Clipped(keras.optimizers.SGD(1.0))],
+    ids=["own", "wrapped"],
+)
+def test_the_sum_over_replicas_is_what_is_clipped(strategy, build, gradients, compiled):
+    x, _ = apply_per_replica(strategy, build, gradients, compiled)
     assert_close(x, [-1, -1])
 
 
-def test_an_infinity_on_the_second_replica_is_skipped_under_loss_scaling(strategy):
+@each_adam
+def test_an_infinity_on_the_second_replica_is_skipped_under_loss_scaling(
+    strategy, adam
+):
     def build():
-        return keras.optimizers.LossScaleOptimizer(ClipAdam())
+        return keras.optimizers.LossScaleOptimizer(adam())
 
     x, optimizer = apply_per_replica(strategy, build, [1.0, np.inf])
     assert_close(x, [0, 0], 0)
@@ -84,19 +99,34 @@ def test_mirrored_fit_equals_one_device(strategy, one_device, index):
     assert_close(*copies(strategy, model.optimizer.variables), 0)
 
 
-def test_mirrored_accumulation_equals_one_large_batch(strategy):
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", replicas.WRAPPED, ids=str)
+def test_every_wrapped_optimizer_equals_one_device(strategy, case):
+    single, data = replicas.build(case)
     with strategy.scope():
-        model = small_model(ClipAdam(0.05, gradient_accumulation_steps=2))
-    large = small_model(ClipAdam(0.05))
+        model, _ = replicas.build(case)
+    fit(single, data)
+    fit(model, data)
+    for weights in copies(strategy, model.weights):
+        assert_close(weights, single.get_weights())
+    assert_close(*copies(strategy, model.optimizer.variables), 0)
+
+
+@each_adam
+def test_mirrored_accumulation_equals_one_large_batch(strategy, adam):
+    with strategy.scope():
+        model = small_model(adam(0.05, gradient_accumulation_steps=2))
+    large = small_model(adam(0.05))
     fit(model, batch_size=8)
     fit(large, batch_size=16)
     assert_close(values(model.weights), values(large.weights))
 
 
-def test_mirrored_moving_averages_equal_one_device(strategy):
+@each_adam
+def test_mirrored_moving_averages_equal_one_device(strategy, adam):
     def build():
         return small_model(
-            ClipAdam(0.05, use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=3)
+            adam(0.05, use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=3)
         )
 
     with strategy.scope():

@@ -18,7 +18,7 @@ from helpers import (
     values,
 )
 
-from keras_clipada import ClipAdamW, QuantileClipLevel, WarmupLinearDecay
+from keras_clipada import ClipAdamW, Clipped, QuantileClipLevel, WarmupLinearDecay
 
 # An epoch is four batches, so a window of three is saved half full.
 OPTIMIZERS = {
@@ -29,6 +29,12 @@ OPTIMIZERS = {
         gradient_accumulation_steps=3,
     ),
     "adagrad": lambda: make("ClipRAdaGradD", clip_level=QuantileClipLevel(0.4, 1.5)),
+    "wrapped": lambda: Clipped(
+        keras.optimizers.Nadam(
+            WarmupLinearDecay(0.05, 20), gradient_accumulation_steps=3
+        ),
+        clip_level="auto",
+    ),
 }
 
 
@@ -101,16 +107,17 @@ def kill(epoch, logs):
 
 backup = keras.callbacks.BackupAndRestore(sys.argv[1])
 killer = keras.callbacks.LambdaCallback(on_epoch_begin=kill)
-fit(built(OPTIMIZERS["adam"]), epochs=6, callbacks=[backup, killer])
+fit(built(OPTIMIZERS[sys.argv[2]]), epochs=6, callbacks=[backup, killer])
 """
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
 @pytest.mark.exhaustive
-def test_backup_and_restore_resumes_a_killed_process(tmp_path):
-    status, output = finish(start_python("-c", KILLED, tmp_path))
+@pytest.mark.parametrize("name", ["adam", "wrapped"])
+def test_backup_and_restore_resumes_a_killed_process(name, tmp_path):
+    status, output = finish(start_python("-c", KILLED, tmp_path, name))
     assert status == -signal.SIGKILL, output
-    resumed, whole = built(OPTIMIZERS["adam"]), built(OPTIMIZERS["adam"])
+    resumed, whole = built(OPTIMIZERS[name]), built(OPTIMIZERS[name])
     backup = keras.callbacks.BackupAndRestore(str(tmp_path))
     assert fit(resumed, epochs=6, callbacks=[backup]).epoch == [4, 5]
     fit(whole, epochs=6)
@@ -129,8 +136,12 @@ def test_numpy_arguments_round_trip(tmp_path):
 
 @pytest.mark.parametrize("is_built", [True, False])
 @pytest.mark.filterwarnings("ignore:Skipping variable loading")
-def test_weight_decay_exclusions_are_kept(is_built, tmp_path):
-    model = small_model(ClipAdamW(0.5, weight_decay=1.0))
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_weight_decay_exclusions_are_kept(is_built, is_wrapped, tmp_path):
+    optimizer = (keras.optimizers.AdamW if is_wrapped else ClipAdamW)(
+        0.5, weight_decay=1.0
+    )
+    model = small_model(Clipped(optimizer) if is_wrapped else optimizer)
     model.optimizer.exclude_from_weight_decay([model.get_layer("out").kernel], ["bias"])
     if is_built:
         model.optimizer.build(model.trainable_variables)

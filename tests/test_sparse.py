@@ -13,12 +13,14 @@ from helpers import (
     module_needs,
     small_data,
     small_model,
+    sweep,
     train,
     values,
 )
+from inner import INNER
 from reference import CLASSES, MODES
 
-from keras_clipada import ClipAdaGrad, ClipRAdaGradD, ClipSGD
+from keras_clipada import ClipAdaGrad, Clipped, ClipRAdaGradD, ClipSGD
 
 tf = module_needs("tensorflow")
 
@@ -50,6 +52,13 @@ def test_every_class(name):
     check(lambda: make(name, 0.1), compiled=False)
 
 
+@pytest.mark.parametrize(
+    "name", sweep(INNER, lambda name: name in ("SGD-nesterov", "Adagrad", "Adam"))
+)
+def test_every_wrapped_optimizer(name):
+    check(lambda: Clipped(INNER[name](0.1, loss_scale_factor=8.0)), compiled=True)
+
+
 @pytest.mark.parametrize("clip_mode", MODES)
 @pytest.mark.parametrize("accumulator_mode", ["global", "coordinate"])
 def test_every_mode_compiled(clip_mode, accumulator_mode):
@@ -69,6 +78,8 @@ def test_every_mode_compiled(clip_mode, accumulator_mode):
 )
 def test_with_other_options(option):
     check(lambda: ClipSGD(0.1, **option), compiled=True)
+    if "beta_1" not in option:
+        check(lambda: Clipped(keras.optimizers.SGD(0.1, **option)), compiled=True)
 
 
 @pytest.mark.parametrize("clip_mode", ["global", "variable"])
@@ -88,8 +99,9 @@ def test_an_automatic_level_sees_the_dense_gradient(clip_mode):
 
 def test_a_row_that_occurs_64_times_is_clipped_as_one():
     gradient = slices([7] * 64, [[1.0, 0.0]] * 64)
-    (table,) = train(ClipSGD(1), TABLE[:1], [[gradient]], compiled=True)
-    assert np.linalg.norm(table - 1) == pytest.approx(1)
+    for optimizer in (ClipSGD(1), Clipped(keras.optimizers.SGD(1.0))):
+        (table,) = train(optimizer, TABLE[:1], [[gradient]], compiled=True)
+        assert np.linalg.norm(table - 1) == pytest.approx(1)
 
 
 def test_a_nan_in_a_row_skips_the_update():
@@ -125,7 +137,8 @@ def test_fit_with_an_embedding_and_an_uneven_last_batch(jit_compile):
             super().apply([tf.convert_to_tensor(g) for g in grads], variables)
 
     expected = weights(Dense(0.1, global_clipnorm=1.0))
-    assert_close(weights(ClipSGD(0.1), jit_compile=jit_compile), expected)
+    for optimizer in (ClipSGD(0.1), Clipped(keras.optimizers.SGD(0.1))):
+        assert_close(weights(optimizer, jit_compile=jit_compile), expected)
 
 
 @pytest.mark.parametrize("cls", [ClipAdaGrad, ClipRAdaGradD])

@@ -18,7 +18,7 @@ from helpers import (
     values,
 )
 
-from keras_clipada import ClipAdaGrad, ClipAdam, ClipSGD
+from keras_clipada import ClipAdaGrad, ClipAdam, Clipped, ClipSGD
 
 
 def constrain(model):
@@ -36,6 +36,11 @@ def add_lora(model):
 
 def plateau():
     return [keras.callbacks.ReduceLROnPlateau("loss", patience=0, min_delta=100)]
+
+
+def wrapped_adam(rate, global_clipnorm, **options):
+    inner = keras.optimizers.Adam(rate, **options)
+    return Clipped(inner, global_clipnorm=global_clipnorm)
 
 
 EMA = {"use_ema": True, "ema_momentum": 0.6}
@@ -70,15 +75,17 @@ FEATURES = {
     ],
 )
 def test_a_feature_gives_what_it_gives_with_keras_adam(feature):
-    def weights(cls):
+    def weights(build):
         model = small_model()
         feature.get("prepare", lambda model: None)(model)
-        optimizer = cls(0.01, global_clipnorm=1.0, **feature.get("optimizer", {}))
+        optimizer = build(0.01, global_clipnorm=1.0, **feature.get("optimizer", {}))
         model.compile(optimizer, "mse", **feature.get("compile", {}))
         fit(model, epochs=3, callbacks=feature.get("callbacks", list)())
         return values(model.weights)
 
-    assert_close(weights(ClipAdam), weights(keras.optimizers.Adam))
+    expected = weights(keras.optimizers.Adam)
+    assert_close(weights(ClipAdam), expected)
+    assert_close(weights(wrapped_adam), expected)
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")

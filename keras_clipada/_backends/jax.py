@@ -1,6 +1,7 @@
 """JAX: the caller's `jit` compiles the step and sums the gradients of its shards."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from keras_clipada._backends.protocol import Action, Function, Runner
 from keras_clipada._types import JitCompile, Operand, Shape, Tensor, Variable
 
 argmax = jnp.argmax
+building = nullcontext
 clip = jnp.clip
 concatenate = jnp.concatenate
 exp = jnp.exp
@@ -31,6 +33,10 @@ where = jnp.where
 
 def cast(x: Any, dtype: str) -> Tensor:
     return jnp.asarray(x, dtype)
+
+
+def needs_multiplying(factors: Tensor) -> bool:
+    return True
 
 
 def unstacker(x: Tensor) -> Callable[[], list[Tensor]]:

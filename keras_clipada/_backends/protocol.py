@@ -1,6 +1,7 @@
 """What a backend must supply. mypy holds each backend's module to `Backend`."""
 
 from collections.abc import Callable, Container, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import keras
@@ -67,6 +68,9 @@ class Backend(Protocol):
     def minimum(self, x: Tensor, y: Operand, /) -> Tensor: ...
     def sqrt(self, x: Tensor, /) -> Tensor: ...
     def where(self, condition: Tensor, x: Operand, y: Operand, /) -> Tensor: ...
+    def needs_multiplying(self, factors: Tensor, /) -> bool:
+        """Return False only where all are 1, and a product would cost its own pass."""
+
     def cond(
         self,
         condition: Tensor,
@@ -120,6 +124,9 @@ class Backend(Protocol):
 
     def unshare(self, variables: Sequence[Variable], /) -> None:
         """Give each variable memory of its own, after it was set from another."""
+
+    def building(self) -> AbstractContextManager[Any]:
+        """Return a scope in which an assignment happens now, even during a trace."""
 
     # Running a step.
     def entry_point(self, apply: Function, /) -> Function:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import keras
@@ -36,6 +37,10 @@ def cast(x: Any, dtype: str) -> Tensor:
 def where(condition: Tensor, x: Any, y: Any) -> Tensor:
     dtype = x.dtype if tf.is_tensor(x) else y.dtype
     return tf.where(condition, cast(x, dtype), cast(y, dtype))
+
+
+def needs_multiplying(factors: Tensor) -> bool:
+    return True
 
 
 def unstacker(x: Tensor) -> Callable[[], list[Tensor]]:
@@ -133,6 +138,12 @@ def as_gradient(value: Any) -> Tensor:
 
 def unshare(variables: Sequence[Variable]) -> None:
     """Do nothing: TensorFlow copies shared memory before it writes."""
+
+
+def building() -> AbstractContextManager[Any]:
+    # `fit` builds in a trace that it then drops, with what `build` has assigned there:
+    # ScheduleFreeAdamW would start from zeros. Under a strategy, it builds beforehand.
+    return nullcontext() if tf.distribute.has_strategy() else tf.init_scope()
 
 
 def entry_point(apply: Function) -> Function:

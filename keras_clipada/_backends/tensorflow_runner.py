@@ -95,7 +95,9 @@ class TensorFlowRunner(Runner):
     ) -> None:
         # Keras' arithmetic on sparse rows needs the shape of the whole table.
         gradients = [
-            tensorflow_rows.DivisibleSlices(g.values, g.indices, tf.constant(v.shape))
+            tensorflow_rows.DivisibleSlices(
+                g.values, g.indices, tf.constant(list(v.shape))
+            )
             if isinstance(g, tf.IndexedSlices)
             else g
             for g, v in zip(gradients, variables, strict=True)

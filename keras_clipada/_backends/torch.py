@@ -1,6 +1,7 @@
 """PyTorch: plain `if` for skipping, and in-place kernels for speed."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -15,6 +16,7 @@ from keras_clipada._backends.protocol import Action, Function, Runner
 from keras_clipada._types import JitCompile, Operand, Shape, Tensor, Variable
 
 argmax = torch.argmax
+building = nullcontext
 clip = torch.clamp
 concatenate = torch.cat
 exp = torch.exp
@@ -35,6 +37,10 @@ def cast(x: Any, dtype: str) -> Tensor:
     if isinstance(x, torch.Tensor):
         return x.to(getattr(torch, dtype))
     return keras.ops.convert_to_tensor(np.array(x, dtype), dtype)
+
+
+def needs_multiplying(factors: torch.Tensor) -> bool:
+    return bool((factors != 1).any())
 
 
 def unstacker(x: torch.Tensor) -> Callable[[], list[Tensor]]:

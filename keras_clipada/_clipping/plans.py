@@ -64,11 +64,11 @@ class NormClipping:
         self._factors = per_variable(self.factor, norms.parts.shape[0])
 
     def apply(self, values: Gradients) -> Gradients:
-        units, factors = self._units(), self._factors()
-        return [
-            None if g is None else g * unit * factor
-            for g, unit, factor in zip(values, units, factors, strict=True)
-        ]
+        for whole, parts in ((self.unit, self._units), (self.factor, self._factors)):
+            if ops.needs_multiplying(whole):
+                pairs = zip(values, parts(), strict=True)
+                values = [None if g is None else g * part for g, part in pairs]
+        return values
 
 
 class NoClipping(NormClipping):

@@ -1,0 +1,150 @@
+"""Any Keras optimizer behind our clipping, skipping and monitor."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Unpack
+
+import keras
+
+from keras_clipada._backends import internals
+from keras_clipada._backends.wrapper import WrappingOptimizer
+from keras_clipada._types import Gradients, Mode
+from keras_clipada.optimizers._arguments import (
+    DEFAULT_GLOBAL,
+    DEFAULT_LEVEL,
+    ClipLevel,
+    JitCompile,
+    WrapperOptions,
+    check_wrapper_arguments,
+    own_arguments,
+)
+from keras_clipada.optimizers._common import GuardedOptimizer
+from keras_clipada.optimizers._exclusions import EXCLUSIONS_KEY, Exclusions
+from keras_clipada.optimizers._inner import Inner, InnerUpdater
+from keras_clipada.optimizers._windows import InnerWindow, single_batch
+from keras_clipada.optimizers._wrappable import check_wrappable
+
+
+@keras.saving.register_keras_serializable("keras_clipada")
+class Clipped(GuardedOptimizer, WrappingOptimizer):
+    """Any Keras optimizer, fed with clipped gradients and kept from non-finite ones.
+
+        c = min(1, clip_level / |g|) * g
+        inner_optimizer.apply(c)
+
+    It clips once, after the sums over replicas, sparse rows and accumulated batches.
+    The rate, weight decay, EMA and accumulation are the inner optimizer's: set them
+    there. `learning_rate` and `iterations` are the inner optimizer's too. A skipped
+    update leaves its weights, slots and `iterations` as they were.
+
+    Args:
+        inner_optimizer: A Keras optimizer, or a subclass of your own, that does not
+            clip. If it has trained, it keeps its state. The groups of a
+            `MultiOptimizer` share one norm and one decision to skip.
+        clip_level: A positive number, `"auto"`, a `QuantileClipLevel`, or `None` to
+            skip non-finite gradients without clipping.
+        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`
+            or `"coordinate"`.
+        skip_nonfinite: Whether a gradient with a NaN or an infinity skips the update
+            and counts in `skipped_steps`.
+        jit_compile: On TensorFlow, whether XLA compiles the step, with the inner
+            optimizer's part. `"auto"` compiles it inside a `tf.function`, for a model
+            of at most 500 variables. Other backends ignore it.
+        **kwargs: `name`. `clipnorm`, `global_clipnorm` and `clipvalue` are other ways
+            to write `clip_level` and `clip_mode`.
+
+    Examples:
+        >>> import keras
+        >>> from keras_clipada import Clipped
+        >>> x = keras.Variable([0.0, 0.0])
+        >>> optimizer = Clipped(keras.optimizers.SGD(1.0), clip_level=1.0)
+        >>> optimizer.apply([keras.ops.array([30.0, 40.0])], [x])
+        >>> [round(float(value), 4) for value in x.numpy()]
+        [-0.6, -0.8]
+    """
+
+    def __init__(
+        self,
+        inner_optimizer: keras.optimizers.Optimizer,
+        *,
+        clip_level: ClipLevel = DEFAULT_LEVEL,
+        clip_mode: Mode = DEFAULT_GLOBAL,
+        skip_nonfinite: bool = True,
+        jit_compile: JitCompile = "auto",
+        **kwargs: Unpack[WrapperOptions],
+    ) -> None:
+        ours, options = check_wrapper_arguments(own_arguments(locals()))
+        check_wrappable(inner_optimizer)
+        # Given a function, Keras makes no variable for the rate.
+        super().__init__(
+            ours, learning_rate=lambda: inner_optimizer.learning_rate, **options
+        )
+        self.inner_optimizer = inner_optimizer
+        # For each group, what a file or a call has excluded before the build.
+        self._exclusions: dict[int, Exclusions] = {}
+        if inner_optimizer.built:
+            self.build(internals.model_variables(inner_optimizer))
+            self._count_on_from_inner()
+
+    def build(self, variables: Sequence[Any]) -> None:
+        """Create the state for `variables`, unless the inner optimizer has its own."""
+        if self.built:
+            return
+        for number, group in enumerate(internals.groups(self.inner_optimizer)):
+            self._exclusions.get(number, Exclusions()).restore(group, variables)
+        super().build(variables)
+        # A `MultiOptimizer` that is given a function finds its groups only now.
+        check_wrappable(self.inner_optimizer)
+
+    def exclude_from_weight_decay(
+        self,
+        var_list: Sequence[Any] | None = None,
+        var_names: Sequence[str] | None = None,
+    ) -> None:
+        """Exclude variables from the inner optimizer's decay. The choice is saved.
+
+        Args:
+            var_list: The variables to exclude.
+            var_names: Patterns. A variable is excluded if its name contains one.
+        """
+        for number, group in enumerate(internals.groups(self.inner_optimizer)):
+            group.exclude_from_weight_decay(var_list, var_names)
+            self._exclusions[number] = Exclusions(variables=list(var_list or ()))
+
+    def get_config(self) -> dict[str, Any]:
+        """Return the arguments, for saving."""
+        inner = internals.serialize(self.inner_optimizer)
+        config = {"name": self.name, "inner_optimizer": inner} | self._saved_arguments()
+        position = partial(internals.index, self) if self.built else None
+        exclusions = [
+            self._exclusions.get(number, Exclusions()).of(group).get_config(position)
+            for number, group in enumerate(internals.groups(self.inner_optimizer))
+        ]
+        if any(any(each.values()) for each in exclusions):
+            config[EXCLUSIONS_KEY] = exclusions
+        return config
+
+    @classmethod
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
+    ) -> "Clipped":
+        """Return the optimizer that `get_config` describes."""
+        config = cls._loaded_arguments(config, custom_objects)
+        exclusions = config.pop(EXCLUSIONS_KEY, ())
+        inner = keras.saving.deserialize_keras_object(
+            config.pop("inner_optimizer"), custom_objects
+        )
+        optimizer = cls(inner, **config)
+        for number, (group, each) in enumerate(
+            zip(internals.groups(inner), exclusions, strict=False)
+        ):
+            group.exclude_from_weight_decay(var_names=each["var_names"])
+            optimizer._exclusions[number] = Exclusions(
+                list(each["var_names"]), saved=list(each["saved"])
+            )
+        return optimizer
+
+    def _take_step(self, gradients: Gradients) -> None:
+        inner = Inner(self.inner_optimizer, self._runner, self._step.left_out)
+        window = InnerWindow(inner) if inner.steps > 1 else single_batch
+        self._step.take(gradients, None, window, InnerUpdater(inner))
