@@ -19,6 +19,10 @@ _PAIRS = ["ClipAdam", "Keras Adam", "ClipRAdaGradD", "Keras Adagrad"]
 # A title, and the arguments of each process.
 PARTS = {
     "albert": ("ALBERT's shapes, ms", [[]]),
+    "wrapped": (
+        "`Clipped` beside `global_clipnorm` on ALBERT's shapes, ms",
+        [["Adam"], ["Lion"], ["Lamb"], ["Nesterov SGD"]],
+    ),
     "bert": ("BERT's shapes beside ALBERT's, ms", [[]]),
     "many": ("1,000 small variables, ms", [[]]),
     "memory": ("Peak memory on BERT's shapes, MB", [[name] for name in _PAIRS]),

@@ -1,12 +1,13 @@
 """What `step.py` times: variable shapes, and one step of each contender on them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_clipada import ClipAdam, ClipRAdaGradD
+from keras_clipada import ClipAdam, Clipped, ClipRAdaGradD
 
 BACKEND = keras.backend.backend()
 Shapes = list[tuple[int, ...]]
@@ -161,3 +162,23 @@ CONTENDERS = {
     "jax": {"Optax Adam": _optax},
     "torch": {"PyTorch fused Adam": _torch_fused},
 }[BACKEND]
+
+
+WRAPPED = {
+    "Adam": _Adam,
+    "Lion": keras.optimizers.Lion,
+    "Lamb": keras.optimizers.Lamb,
+    "Nesterov SGD": partial(keras.optimizers.SGD, momentum=0.9, nesterov=True),
+}
+
+
+def wrapped_contenders(name: str) -> dict[str, Callable[[Shapes, Any], Step]]:
+    """Return `Clipped` around an optimizer, and that optimizer's `global_clipnorm`."""
+    cls = WRAPPED[name]
+    contenders = {
+        f"Clipped({name})": _of(lambda: Clipped(cls())),
+        f"Keras {name}": _of(cls, global_clipnorm=1.0),
+    }
+    if BACKEND == "tensorflow":
+        contenders[f"Keras {name}, XLA"] = _of(cls, xla=True, global_clipnorm=1.0)
+    return contenders

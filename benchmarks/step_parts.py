@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 import numpy as np
-from step_cases import BACKEND, CONTENDERS, SHAPES, Step, draw
+from step_cases import BACKEND, CONTENDERS, SHAPES, Step, draw, wrapped_contenders
 
 from keras_clipada import ClipAdaGrad, ClipAdam, ClipRAdaGradD, ClipSGD
 
@@ -55,6 +55,13 @@ def _steps(model: str, names: list[str]) -> dict[str, Step]:
 
 def albert(*names: str) -> Results:
     return interleaved(_steps("albert", list(names or CONTENDERS)), 60)
+
+
+def wrapped(name: str) -> Results:
+    shapes = SHAPES["albert"]
+    gradients = draw(shapes)
+    contenders = wrapped_contenders(name).items()
+    return interleaved({each: of(shapes, gradients) for each, of in contenders}, 60)
 
 
 def bert() -> Results:
