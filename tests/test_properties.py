@@ -1,7 +1,10 @@
 """Seeded property tests of clipping."""
 
+import functools
+
 import keras
 import numpy as np
+import reference
 import replicas
 from helpers import assert_close, only_on, train, values
 from hypothesis import given
@@ -12,6 +15,7 @@ from keras_clipada import ClipAdaGrad, ClipSGD
 
 SHAPES = [(5, 3), (2,)]
 ZEROS = [np.zeros(shape) for shape in SHAPES]
+SHARDED = {"learning_rate": 1.0, "clip_level": 1.0, "b0": 1.0}
 modes = st.sampled_from(MODES)
 levels = st.floats(-3, 3).map(lambda exponent: 10.0**exponent)
 
@@ -83,6 +87,24 @@ def test_the_split_over_replicas_does_not_matter(first, second, mode):
     assert_close(values(variables), train(ClipAdaGrad(clip_mode=mode), ZEROS, [whole]))
 
 
+@functools.cache
+def sharded_step(mode):
+    """Return a step on the loss `sum(row . x)`, whose gradient is the sum of rows."""
+    import jax
+
+    variables = [keras.Variable(z, dtype="float32") for z in ZEROS]
+    optimizer = ClipAdaGrad(**SHARDED, clip_mode=mode)
+    optimizer.build(variables)
+    x, state = ([v.value for v in each] for each in (variables, optimizer.variables))
+
+    def loss(x, rows):
+        return sum((r * part).sum() for r, part in zip(rows, x, strict=True))
+
+    return jax.jit(
+        lambda rows: optimizer.stateless_apply(state, jax.grad(loss)(x, rows), x)[0]
+    )
+
+
 @only_on("jax")
 @given(st.lists(gradients((-1, 1)), min_size=8, max_size=8), modes)
 def test_the_split_over_shards_does_not_matter(parts, mode):
@@ -91,9 +113,8 @@ def test_the_split_over_shards_does_not_matter(parts, mode):
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ["batch"])
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("batch"))
     stacks = [np.stack(each) for each in zip(*parts, strict=True)]
-    sums = [jax.device_put(stack, sharding).sum(axis=0) for stack in stacks]
-    whole = [stack.sum(axis=0) for stack in stacks]
-    assert_close(
-        train(ClipAdaGrad(clip_mode=mode), ZEROS, [sums]),
-        train(ClipAdaGrad(clip_mode=mode), ZEROS, [whole]),
-    )
+    rows = jax.device_put(stacks, sharding)
+    assert [shard.data.shape[0] for shard in rows[0].addressable_shards] == [1] * 8
+    whole = [stack.sum(axis=0, dtype="float64") for stack in stacks]
+    expected = reference.run("ClipAdaGrad", ZEROS, [whole], **SHARDED, clip_mode=mode)
+    assert_close(sharded_step(mode)(rows), expected)

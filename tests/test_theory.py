@@ -5,7 +5,7 @@ import math
 import keras
 import numpy as np
 import pytest
-from helpers import stepper, values
+from helpers import only_on
 
 from keras_clipada import ClipRAdaGradD, theory
 
@@ -56,7 +56,9 @@ def test_nonconvex_is_equations_34_and_35(setting):
     )
 
 
-RUNS, STEPS, DELTA = 200, 1500, 0.05
+# So many steps that a run which stood still would break each bound.
+RUNS, STEPS, DELTA = 200, 20_000, 0.05
+EARLY = 1500
 # Symmetric noise with P(|xi| > s) = (1 + s / SCALE)^-1.5, so E |xi|^1.25 is this.
 SCALE, ALPHA = 1e-3, 1.25
 MOMENT = math.gamma(ALPHA + 1) * math.gamma(1.5 - ALPHA) / math.gamma(1.5)
@@ -68,46 +70,55 @@ NOISE = {
 }
 
 
-def weighted_sum(arguments, gradient, measure, start):
-    """Return the sum of gamma / b * measure(x) for each run: a run is a coordinate."""
-    rng = np.random.default_rng(0)
+def simulate(arguments, gradient, start):
+    """Return x and gamma / b before each step of each run. A run is a coordinate."""
+    import jax
+
     x = keras.Variable(np.full(RUNS, start, "float32"))
     optimizer = ClipRAdaGradD(
         **arguments, clip_mode="coordinate", accumulator_mode="coordinate"
     )
-    step = stepper(optimizer, [x], compiled=True)
-    total = 0
-    for _ in range(STEPS):
-        position, s = values([x, optimizer.variables[-1]])
-        total += (
-            arguments["learning_rate"]
-            / np.sqrt(arguments["b0"] ** 2 + s)
-            * measure(position)
+    optimizer.build([x])
+
+    def step(state, noise):
+        (position,), slots = state
+        after = optimizer.stateless_apply(
+            slots, [gradient(position) + noise], [position]
         )
-        noise = SCALE * rng.pareto(1.5, RUNS) * rng.choice([-1, 1], RUNS)
-        step([(gradient(position) + noise).astype("float32")])
-    return total, position
+        return after, (position, slots[-1])
+
+    rng, shape = np.random.default_rng(0), (STEPS, RUNS)
+    noise = SCALE * rng.pareto(1.5, shape) * rng.choice([-1, 1], shape)
+    state = [x.value], [v.value for v in optimizer.variables]
+    path, s = map(np.array, jax.lax.scan(step, state, noise.astype("float32"))[1])
+    return path, arguments["learning_rate"] / np.sqrt(arguments["b0"] ** 2 + s)
 
 
-@pytest.mark.exhaustive
+def share_within(bound, weights, measure, path):
+    """Return the share of runs whose weighted sum of `measure` keeps to `bound`."""
+    standing_still = np.sum(weights * measure(path[0]), axis=0)
+    assert (standing_still > bound).all()
+    return np.mean(np.sum(weights * measure(path), axis=0) <= bound)
+
+
+@only_on("jax")  # Its compiled loop takes a second.
 def test_the_convex_bound_holds_and_the_runs_make_progress():
     arguments = theory.convex(smoothness=1, radius=2, **NOISE)
-    total, x = weighted_sum(arguments, lambda x: x, lambda x: x**2 / 2, start=2)
-    assert np.mean(total <= 2 * 2**2) >= 1 - DELTA
-    assert np.median(x) == pytest.approx(
-        2 * math.exp(-STEPS * arguments["learning_rate"]), rel=0.01
-    )
+    x, weights = simulate(arguments, lambda x: x, start=2)
+    assert share_within(2 * 2**2, weights, lambda x: x**2 / 2, x) >= 1 - DELTA
+    flow = 2 * math.exp(-EARLY * arguments["learning_rate"])
+    assert np.median(x[EARLY]) == pytest.approx(flow, rel=0.01)
 
 
-@pytest.mark.exhaustive
+@only_on("jax")
 def test_the_nonconvex_bound_holds_and_the_runs_make_progress():
     # f(x) = 1 - cos(x), from a point where it is concave.
     gap = 1 - math.cos(2)
     arguments = theory.nonconvex(smoothness=1, gap=gap, **NOISE)
-    total, x = weighted_sum(arguments, np.sin, lambda x: np.sin(x) ** 2 / 2, start=2)
-    assert np.mean(total <= 2 * gap) >= 1 - DELTA
-    flow = 2 * math.atan(math.tan(1) * math.exp(-STEPS * arguments["learning_rate"]))
-    assert np.median(x) == pytest.approx(flow, rel=0.01)
+    x, weights = simulate(arguments, keras.ops.sin, start=2)
+    assert share_within(2 * gap, weights, lambda x: np.sin(x) ** 2 / 2, x) >= 1 - DELTA
+    flow = 2 * math.atan(math.tan(1) * math.exp(-EARLY * arguments["learning_rate"]))
+    assert np.median(x[EARLY]) == pytest.approx(flow, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,9 @@ import shutil
 import keras
 import numpy as np
 import pytest
-from helpers import once, only_on
+from helpers import BACKEND, once, only_on
 
-from keras_clipada._backends import ops
 from keras_clipada.diagnostics._gradients import noise_norms
-from keras_clipada.diagnostics._minibatches import Batch
 from keras_clipada.experiments import _albert, _glue, _noise, _settings, _training
 from keras_clipada.experiments._cli import main
 
@@ -51,12 +49,18 @@ def test_cola_is_learned_written_and_never_redone(finetune, tmp_path, capsys):
 
 
 @pytest.mark.exhaustive
-def test_optimizers_on_one_seed_share_their_start_and_their_batches(finetune, tmp_path):
+def test_optimizers_on_one_seed_share_their_start_and_their_batches(
+    finetune, tmp_path, monkeypatch
+):
+    def apply_dense(self, grads, variables=None):
+        dense = [keras.ops.convert_to_tensor(g, sparse=False) for g in grads]
+        keras.optimizers.Optimizer.apply(self, dense, variables)
+
+    if BACKEND == "tensorflow":
+        # There, Keras' Adam squares an embedding's repeated rows one by one.
+        monkeypatch.setattr(keras.optimizers.Adam, "apply", apply_dense)
     rate = ["--learning-rate", "0.01"]
-    # On TensorFlow, Keras' Adam squares an embedding's repeated rows one by one.
-    is_adam_exact = keras.backend.backend() != "tensorflow"
-    peer = ["Adam"] if is_adam_exact else ["ClipRAdam", "--clip-level", "none"]
-    assert finetune("rte", "--optimizer", *peer, *rate) == 0
+    assert finetune("rte", "--optimizer", "Adam", *rate) == 0
     assert (
         finetune("rte", "--optimizer", "clipadam", "--clip-level", "none", *rate) == 0
     )
@@ -137,6 +141,8 @@ def test_measuring_the_noise_leaves_the_run_unchanged(preset, glue, tmp_path):
 
 @once
 def test_noise_is_that_of_batches_of_mixed_lengths(preset, glue):
+    import torch
+
     examples = _glue.load("cola", "train", glue)
     split = _albert.tokenize(_albert.load_tokenizer(preset), examples, 128)
     model = _albert.load_classifier(preset, 128)
@@ -145,8 +151,11 @@ def test_noise_is_that_of_batches_of_mixed_lengths(preset, glue):
     assert len({batch.x["token_ids"].shape[1] for batch in rows.everything()}) > 1
 
     def gradient(x, y, weights):
-        parts = ops.gradient_function(model)(*Batch(x, y, weights).as_tensors())
-        return np.concatenate([keras.ops.convert_to_numpy(g).ravel() for g in parts])
+        labels = torch.as_tensor(y).long()
+        losses = torch.nn.functional.cross_entropy(model(x), labels, reduction="none")
+        loss = (losses * torch.as_tensor(weights)).mean()
+        parts = torch.autograd.grad(loss, [v.value for v in model.trainable_variables])
+        return np.concatenate([g.numpy().ravel() for g in parts])
 
     full = gradient(*split.batches(len(split.rows))[0])
     mixed = split.batches(16, np.random.default_rng(0), by_length=False)
