@@ -25,7 +25,7 @@ STEPS, BATCH, SEEDS = 1000, 16, 3
 CLASSES = [
     name
     for name in keras_clipada.__all__
-    if hasattr(getattr(keras_clipada, name), "update_step")
+    if hasattr(getattr(keras_clipada, name), "update_step") and name != "Clipped"
 ]
 
 
