@@ -7,6 +7,12 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/pytest -q -p no:cacheprovider
 # `make test` narrows each suite's choice of markers with this.
 ONLY :=
+# What other versions of Keras are given: keras-hub ties the experiments to one.
+OTHER_KERAS := tests --ignore tests/experiments
+# `make test` gives them only the tests that lean on Keras' own code.
+FACING_KERAS := $(patsubst %,tests/test_%.py,keras_internals with_keras resuming \
+	saved_files clipped clipped_in_fit clipped_saving monitor noise precision metrics \
+	schedules presets)
 
 BACKENDS := tensorflow jax torch
 # The oldest Keras that is supported, Colab's, and the newest.
@@ -21,7 +27,7 @@ demo: .venv/has-jax
 	KERAS_BACKEND=jax $(BIN)/keras-clipada demo
 
 test: .venv/has-dev
-	$(MAKE) -j2 $(CHECKS) ONLY="and not exhaustive"
+	$(MAKE) -j2 $(CHECKS) ONLY="and not exhaustive" OTHER_KERAS="$(FACING_KERAS)"
 
 test-all: .venv/has-dev
 	$(MAKE) -j2 $(CHECKS)
@@ -32,11 +38,10 @@ test-torch: override ONLY :=
 $(BACKEND_TESTS): test-%: .venv/has-dev
 	KERAS_BACKEND=$* $(PYTEST) -m "not tutorial $(ONLY)"
 
-# The core alone: keras-hub ties the experiments to one Keras.
 $(KERAS_TESTS): test-keras-%: .venv/has-dev
 	$(PIP) --upgrade --no-deps --target .venv/keras-$* $(subst ==newest,,keras==$*)
 	KERAS_BACKEND=torch PYTHONPATH="$(CURDIR)/.venv/keras-$*" \
-		$(PYTEST) -m "not tutorial $(ONLY)" tests --ignore tests/experiments
+		$(PYTEST) -m "not tutorial $(ONLY)" $(OTHER_KERAS)
 
 test-tutorials: .venv/has-dev
 	$(PYTEST) -m "tutorial $(ONLY)" tests/experiments/test_tutorials.py

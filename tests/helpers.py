@@ -1,5 +1,6 @@
 """Ways to drive an optimizer that are the same on every backend."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -35,6 +36,25 @@ def sweep(cases, always):
         pytest.param(*case, marks=() if always(*case) else pytest.mark.exhaustive)
         for case in cases
     ]
+
+
+def pairwise(cases, traits):
+    """Return a `sweep` that always runs a few cases, with every pair of `traits`."""
+    pairs = {
+        case: set(itertools.combinations(enumerate(traits(*case)), 2)) for case in cases
+    }
+    missing, chosen = set().union(*pairs.values()), []
+    while missing:
+        chosen.append(max(cases, key=lambda case: len(pairs[case] & missing)))
+        missing -= pairs[chosen[-1]]
+    return sweep(cases, lambda *case: case in chosen)
+
+
+def in_turns(cases):
+    """Return a `sweep` in which TensorFlow and JAX always run every other case."""
+    cases = [case if isinstance(case, tuple) else (case,) for case in cases]
+    ours = cases[BACKEND == "tensorflow" :: 2]
+    return sweep(cases, lambda *case: case in ours)
 
 
 def make(name, *args, **kwargs):

@@ -5,7 +5,7 @@ import json
 import sys
 
 import numpy as np
-from helpers import small_data, small_model
+from helpers import fit, small_data, small_model, sweep
 from inner import INNER
 
 import keras_clipada
@@ -24,6 +24,9 @@ CASES = [
     ("Lion", {"clip_mode": "variable", "weight_decay": 0.1}, True),
     ("Nadam", {"clip_level": "auto", "gradient_accumulation_steps": 2}, True),
 ]
+# The three that have, between them, each clip mode, accumulation and a wrapper.
+ALWAYS = [CASES[1], CASES[2], CASES[6]]
+SWEEP = sweep([(case,) for case in CASES], lambda case: case in ALWAYS)
 # `Clipped` around each optimizer that it can wrap.
 WRAPPED = [(name, {}, True) for name in INNER]
 
@@ -46,6 +49,18 @@ def build(case):
     else:
         optimizer = getattr(keras_clipada, name)(0.02, **options)
     return small_model(optimizer, embedding), small_data(96, embedding)
+
+
+@functools.cache
+def _on_one_device(index):
+    model, data = build([*CASES, *WRAPPED][index])
+    fit(model, data)
+    return model.get_weights()
+
+
+def on_one_device(case):
+    """Return the weights that a case ends with. It is trained only once."""
+    return _on_one_device([*CASES, *WRAPPED].index(case))
 
 
 def train_as_worker(strategy, case):
@@ -71,6 +86,6 @@ if __name__ == "__main__":
     import tensorflow as tf
 
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    results = [train_as_worker(strategy, case) for case in CASES]
+    results = [train_as_worker(strategy, case) for case in json.loads(sys.argv[2])]
     with open(sys.argv[1], "w") as file:
         json.dump(results, file, default=np.ndarray.tolist)

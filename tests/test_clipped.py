@@ -40,7 +40,7 @@ def test_no_optimizer_of_keras_is_missed():
     ("name", "mode"),
     sweep(
         [(name, mode) for name in INNER for mode in MODES],
-        lambda name, mode: mode == "global" or name == "SGD",
+        lambda name, mode: MODES.index(mode) == list(INNER).index(name) % 3,
     ),
 )
 def test_equals_the_plain_optimizer_on_gradients_clipped_in_numpy(name, mode):

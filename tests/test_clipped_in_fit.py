@@ -74,6 +74,15 @@ def test_the_averages_of_groups_are_swapped_and_fit_can_be_called_again():
     assert count(model.optimizer.iterations) == 8
 
 
+@needs_groups
+@pytest.mark.exhaustive
+def test_a_rate_scheduler_reaches_each_group():
+    inner = groups(Adam(0.5), {".*kernel": Adam(2.0)})
+    halve = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+    fit(small_model(Clipped(inner)), callbacks=[halve])
+    assert sorted(float(group.learning_rate) for group in inner.optimizers) == [0.25, 1]
+
+
 def test_mixed_float16_clips_the_unscaled_gradient():
     def run():
         model = small_model(Clipped(keras.optimizers.SGD(0.1), clip_level=2.0))

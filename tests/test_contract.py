@@ -12,6 +12,7 @@ from helpers import (
     fit,
     make,
     only_on,
+    pairwise,
     problem,
     small_model,
     sweep,
@@ -52,18 +53,19 @@ EVERY_MODE = [
 ]
 
 
-@pytest.mark.parametrize(
+every_mode = pytest.mark.parametrize(
     ("name", "clip_mode", "accumulator_mode"),
-    sweep(
-        EVERY_MODE, lambda name, *modes: name == "ClipRAdamD" or {*modes} == {"global"}
-    ),
+    pairwise(EVERY_MODE, lambda name, *modes: (*CLASSES[name], *modes)),
 )
+
+
+@every_mode
 def test_follows_the_paper(name, clip_mode, accumulator_mode):
     # Compiled, as `fit` runs it.
     check(name, arguments(name, clip_mode, accumulator_mode), compiled=True)
 
 
-@pytest.mark.parametrize(("name", "clip_mode", "accumulator_mode"), EVERY_MODE)
+@every_mode
 def test_follows_the_rule_with_every_option_on(name, clip_mode, accumulator_mode):
     options = {"beta_1": 0.6, "epsilon": 0.01, "eta": "lr_squared"}
     options |= {"bias_correction": True, "weight_decay": 0.1}

@@ -14,12 +14,23 @@ METHODS = {
     "_get_variable_index": ["variable"],
     "_use_weight_decay": ["variable"],
     "_update_model_variables_moving_average": ["trainable_variables"],
+    "_var_key": ["variable"],
+    "_check_variables_are_known": ["variables"],
+    "_backend_update_step": ["grads", "trainable_variables", "learning_rate"],
+    "_apply_weight_decay": ["variables"],
+    "_backend_increment_gradient_accumulators": ["grads", "acc_grads"],
+    "_overwrite_model_variables_with_average_value": ["trainable_variables"],
 }
 ATTRIBUTES = [
     "_iterations",
     "_trainable_variables",
     "_accumulated_gradients",
     "_model_variables_moving_average",
+    "_trainable_variables_indices",
+    "_variables",
+    "_learning_rate",
+    "_exclude_from_weight_decay",
+    "_exclude_from_weight_decay_pattern",
 ]
 
 
@@ -38,6 +49,7 @@ def test_a_private_method_has_its_signature(name):
 @pytest.mark.parametrize("name", ATTRIBUTES)
 def test_a_private_attribute_exists(name):
     optimizer = Plain(0.1, use_ema=True, gradient_accumulation_steps=2)
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
     optimizer.build([keras.Variable(0.0)])
     assert hasattr(optimizer, name), ADVICE
 

@@ -27,26 +27,23 @@ def model_parallel():
     return keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch")
 
 
-@pytest.mark.parametrize("case", replicas.CASES, ids=str)
-def test_fit_equals_one_device(case):
-    single, data = replicas.build(case)
-    fit(single, data)
-    for distribution in (data_parallel, model_parallel):
-        with distribution().scope():
-            model, _ = replicas.build(case)
-            fit(model, data)
-        assert_close(model.get_weights(), single.get_weights())
+def check(case, distribution):
+    with distribution().scope():
+        model, data = replicas.build(case)
+        fit(model, data)
+    assert_close(model.get_weights(), replicas.on_one_device(case))
+
+
+@pytest.mark.parametrize("case", replicas.SWEEP, ids=str)
+@pytest.mark.parametrize("distribution", [data_parallel, model_parallel])
+def test_fit_equals_one_device(case, distribution):
+    check(case, distribution)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("case", replicas.WRAPPED, ids=str)
 def test_every_wrapped_optimizer_equals_one_device(case):
-    single, data = replicas.build(case)
-    fit(single, data)
-    with data_parallel().scope():
-        model, _ = replicas.build(case)
-        fit(model, data)
-    assert_close(model.get_weights(), single.get_weights())
+    check(case, data_parallel)
 
 
 @pytest.mark.parametrize("name", ["ClipAdam", "Adam"])

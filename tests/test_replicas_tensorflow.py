@@ -15,6 +15,7 @@ from helpers import (
     module_needs,
     small_model,
     start_python,
+    sweep,
     values,
 )
 
@@ -26,14 +27,6 @@ tf = module_needs("tensorflow")
 @pytest.fixture(scope="module")
 def strategy():
     return replicas.mirrored()
-
-
-@pytest.fixture(scope="module")
-def one_device():
-    models = [replicas.build(case) for case in replicas.CASES]
-    for model, data in models:
-        fit(model, data)
-    return [model.get_weights() for model, _ in models]
 
 
 def copies(strategy, variables):
@@ -89,30 +82,26 @@ def test_an_infinity_on_the_second_replica_is_skipped_under_loss_scaling(
     assert count(optimizer.inner_optimizer.skipped_steps) == 1
 
 
-@pytest.mark.parametrize("index", range(len(replicas.CASES)))
-def test_mirrored_fit_equals_one_device(strategy, one_device, index):
+@pytest.mark.parametrize(
+    "case",
+    [
+        *replicas.SWEEP,
+        *[pytest.param(c, marks=pytest.mark.exhaustive) for c in replicas.WRAPPED],
+    ],
+    ids=str,
+)
+def test_mirrored_fit_equals_one_device(strategy, case):
     with strategy.scope():
-        model, data = replicas.build(replicas.CASES[index])
+        model, data = replicas.build(case)
     fit(model, data)
     for weights in copies(strategy, model.weights):
-        assert_close(weights, one_device[index])
+        assert_close(weights, replicas.on_one_device(case))
     assert_close(*copies(strategy, model.optimizer.variables), 0)
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("case", replicas.WRAPPED, ids=str)
-def test_every_wrapped_optimizer_equals_one_device(strategy, case):
-    single, data = replicas.build(case)
-    with strategy.scope():
-        model, _ = replicas.build(case)
-    fit(single, data)
-    fit(model, data)
-    for weights in copies(strategy, model.weights):
-        assert_close(weights, single.get_weights())
-    assert_close(*copies(strategy, model.optimizer.variables), 0)
-
-
-@each_adam
+@pytest.mark.parametrize(
+    "adam", sweep([ClipAdam, wrapped_adam], lambda adam: adam is ClipAdam)
+)
 def test_mirrored_accumulation_equals_one_large_batch(strategy, adam):
     with strategy.scope():
         model = small_model(adam(0.05, gradient_accumulation_steps=2))
@@ -137,7 +126,12 @@ def test_mirrored_moving_averages_equal_one_device(strategy, adam):
     assert_close(values(model.weights), values(single.weights))
 
 
-def test_two_workers_equal_one_device(one_device, tmp_path):
+@pytest.mark.parametrize(
+    "cases",
+    [replicas.ALWAYS[:1], pytest.param(replicas.CASES, marks=pytest.mark.exhaustive)],
+    ids=len,
+)
+def test_two_workers_equal_one_device(cases, tmp_path):
     with socket.socket() as first, socket.socket() as second:
         for s in (first, second):
             s.bind(("127.0.0.1", 0))
@@ -148,6 +142,7 @@ def test_two_workers_equal_one_device(one_device, tmp_path):
         start_python(
             replicas.__file__,
             tmp_path / f"{index}.json",
+            json.dumps(cases),
             TF_CONFIG=json.dumps(
                 {"cluster": cluster, "task": {"type": "worker", "index": index}}
             ),
@@ -164,8 +159,8 @@ def test_two_workers_equal_one_device(one_device, tmp_path):
     for index, (status, output) in enumerate(outcomes):
         assert status == 0, output
         results = json.loads((tmp_path / f"{index}.json").read_text())
-        for weights, expected in zip(results, one_device, strict=True):
-            assert_close(weights, expected)
+        for weights, case in zip(results, cases, strict=True):
+            assert_close(weights, replicas.on_one_device(case))
 
 
 def test_a_strategy_without_mirrored_variables_is_refused():

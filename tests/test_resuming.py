@@ -1,5 +1,7 @@
 """Training that is saved and resumed goes on exactly as if it had not stopped."""
 
+import functools
+import itertools
 import pickle
 import signal
 
@@ -7,14 +9,15 @@ import keras
 import numpy as np
 import pytest
 from helpers import (
+    BACKEND,
     assert_close,
     finish,
     fit,
     make,
-    only_on,
     small_data,
     small_model,
     start_python,
+    sweep,
     values,
 )
 
@@ -77,23 +80,36 @@ def everything(model):
     return values(model.weights + model.optimizer.variables)
 
 
-@pytest.mark.parametrize("build", OPTIMIZERS.values(), ids=OPTIMIZERS)
-@pytest.mark.parametrize(
-    "resume",
-    [
-        through_keras_file,
-        through_weights_file,
-        through_pickle,
-        pytest.param(through_checkpoint, marks=only_on("tensorflow")),
-    ],
-)
-def test_resumes_exactly(build, resume, tmp_path):
-    model = small_model(build())
+@functools.cache
+def trained(name):
+    """Return a model after four epochs, and all that it holds after two more."""
+    model = small_model(OPTIMIZERS[name]())
     fit(model, epochs=4)
-    resumed = resume(model, build, tmp_path)
+    variables = model.weights + model.optimizer.variables
+    state = [np.array(v.numpy()) for v in variables]
     fit(model, epochs=2)
+    expected = everything(model)
+    for variable, value in zip(variables, state, strict=True):
+        variable.assign(value)
+    return model, expected
+
+
+WAYS = [through_keras_file, through_weights_file, through_pickle]
+ALWAYS = [("adam", through_weights_file), ("wrapped", through_keras_file)]
+if BACKEND == "tensorflow":
+    WAYS.append(through_checkpoint)
+    ALWAYS += [("adam", through_checkpoint), ("wrapped", through_checkpoint)]
+
+
+@pytest.mark.parametrize(
+    ("name", "resume"),
+    sweep(itertools.product(OPTIMIZERS, WAYS), lambda *case: case in ALWAYS),
+)
+def test_resumes_exactly(name, resume, tmp_path):
+    model, expected = trained(name)
+    resumed = resume(model, OPTIMIZERS[name], tmp_path)
     fit(resumed, epochs=2)
-    assert_close(everything(resumed), everything(model), 0)
+    assert_close(everything(resumed), expected, 0)
 
 
 KILLED = """
@@ -117,11 +133,10 @@ fit(built(OPTIMIZERS[sys.argv[2]]), epochs=6, callbacks=[backup, killer])
 def test_backup_and_restore_resumes_a_killed_process(name, tmp_path):
     status, output = finish(start_python("-c", KILLED, tmp_path, name))
     assert status == -signal.SIGKILL, output
-    resumed, whole = built(OPTIMIZERS[name]), built(OPTIMIZERS[name])
+    resumed = built(OPTIMIZERS[name])
     backup = keras.callbacks.BackupAndRestore(str(tmp_path))
     assert fit(resumed, epochs=6, callbacks=[backup]).epoch == [4, 5]
-    fit(whole, epochs=6)
-    assert_close(everything(resumed), everything(whole), 0)
+    assert_close(everything(resumed), trained(name)[1], 0)
 
 
 def test_numpy_arguments_round_trip(tmp_path):
@@ -134,6 +149,7 @@ def test_numpy_arguments_round_trip(tmp_path):
     assert {name: config[name] for name in arguments} == arguments
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("is_built", [True, False])
 @pytest.mark.filterwarnings("ignore:Skipping variable loading")
 @pytest.mark.parametrize("is_wrapped", [False, True])

@@ -1,4 +1,4 @@
-"""Files that the first release wrote, one on each backend, resume on every backend.
+"""Files that a release wrote, each on one backend, resume on every backend.
 
 Keras loads optimizer state by position, so these hold the order of our variables.
 Never rewrite them. `python tests/test_saved_files.py NAME` writes those of a new case;
@@ -10,9 +10,9 @@ from pathlib import Path
 
 import keras
 import pytest
-from helpers import assert_close, fit, make, small_model, values
+from helpers import assert_close, fit, in_turns, make, small_model, values
 
-from keras_clipada import QuantileClipLevel, WarmupLinearDecay
+from keras_clipada import Clipped, QuantileClipLevel, WarmupLinearDecay
 
 SAVED = Path(__file__).parent / "saved"
 EPOCHS = 4
@@ -29,6 +29,12 @@ def adam():
     return optimizer
 
 
+def wrapped():
+    inner = keras.optimizers.AdamW(0.05, gradient_accumulation_steps=3, amsgrad=True)
+    inner.exclude_from_weight_decay(var_names=["bias"])
+    return Clipped(inner, clip_level="auto")
+
+
 CASES = {
     "adam-from-jax": adam,
     "adagrad-from-tensorflow": lambda: make(
@@ -37,6 +43,7 @@ CASES = {
     "delayed-adam-from-torch": lambda: make(
         "ClipRAdamD", 0.002, accumulator_mode="variable", use_ema=True
     ),
+    "wrapped-adamw-from-torch": wrapped,
 }
 
 
@@ -50,7 +57,7 @@ def everything(model):
     return values(model.weights + model.optimizer.variables)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", in_turns(CASES))
 def test_saved_files_resume_as_if_training_had_not_stopped(case):
     whole, loaded = trained(case), keras.saving.load_model(SAVED / f"{case}.keras")
     from_weights = small_model(CASES[case]())

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import reference
 from helpers import (
+    BACKEND,
     assert_close,
     count,
     fit,
+    in_turns,
     only_on,
     problem,
-    several_steps,
     small_data,
     small_model,
     stepper,
@@ -63,18 +64,12 @@ FEATURES = {
 }
 
 
-@pytest.mark.parametrize(
-    "feature",
-    [
-        pytest.param(
-            feature,
-            id=name,
-            marks=several_steps if name == "steps_per_execution" else (),
-        )
-        for name, feature in FEATURES.items()
-    ],
-)
-def test_a_feature_gives_what_it_gives_with_keras_adam(feature):
+@pytest.mark.parametrize("name", in_turns(FEATURES))
+def test_a_feature_gives_what_it_gives_with_keras_adam(name):
+    if name == "steps_per_execution" and BACKEND == "torch":
+        pytest.skip("Keras has none there")
+    feature = FEATURES[name]
+
     def weights(build):
         model = small_model()
         feature.get("prepare", lambda model: None)(model)
@@ -184,6 +179,7 @@ def test_sparse_and_strided_torch_gradients():
         assert_close(actual, [[[-0.1, 0], [-0.1, 0]]])
 
 
+@pytest.mark.exhaustive  # The tests of replicas have the same on compiled backends.
 def test_accumulation_in_fit_equals_one_large_batch_with_an_embedding():
     data = small_data(embedding=True)
     small = small_model(ClipAdam(0.05, gradient_accumulation_steps=4), embedding=True)

@@ -46,16 +46,16 @@ class ClipperState:
         self, optimizer: keras.optimizers.Optimizer, shapes: Sequence[Shape]
     ) -> None:
         self.dtype = arithmetic_dtype(optimizer)
-        self._variables = [
+        self._kept = [
             optimizer.add_variable(shape, dtype=self.dtype, name=f"level_{i}")
             for i, shape in enumerate(shapes)
         ]
 
     def read(self) -> list[Tensor]:
-        return [ops.read(variable) for variable in self._variables]
+        return [ops.read(variable) for variable in self._kept]
 
     def commit(self, values: Sequence[Tensor]) -> None:
-        for variable, value in zip(self._variables, values, strict=True):
+        for variable, value in zip(self._kept, values, strict=True):
             ops.assign(variable, value)
 
 
