@@ -7,6 +7,7 @@ nav:
   - index.md
   - Using it:
       - choosing.md
+      - wrapping.md
       - migrating.md
       - levels.md
       - diagnostics.md

@@ -3,10 +3,14 @@
 import re
 from pathlib import Path
 
+import keras
+import numpy as np
 import pytest
-from helpers import once
+from helpers import assert_close, once, stepper, train, values
 
 import keras_clipada
+from keras_clipada import ClipSGD
+from keras_clipada.optimizers import _common, base
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = {
@@ -21,6 +25,22 @@ EXAMPLES = {
 def test_the_examples_run(page):
     assert EXAMPLES[page]
     exec(compile("\n".join(EXAMPLES[page]), page, "exec"), {})
+
+
+def test_the_contributors_clipper_and_updater_work_in_a_step(monkeypatch):
+    page = {}
+    exec("\n".join(EXAMPLES["contributing.md"]), page)
+    gradients = [[[0.5]], [[np.nan]], [[9.0]]]
+    monkeypatch.setattr(_common, "make_clipper", lambda *_: page["TwiceTheLast"]())
+    assert_close(train(ClipSGD(1), [[0.0]], gradients, compiled=True), [-0.5 - 1])
+    x = keras.Variable([0.0])
+    monkeypatch.setattr(
+        base, "choose_updater", lambda *_, **__: page["SignUpdater"]([x])
+    )
+    step = stepper(ClipSGD(3), [x], compiled=True)
+    for gradient in gradients:
+        step(gradient)
+    assert_close(values([x]), [-6])
 
 
 def test_the_reference_lists_every_public_name():
