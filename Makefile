@@ -34,6 +34,8 @@ test-all: .venv/has-dev
 
 # PyTorch compiles nothing, so it always runs every case.
 test-torch: override ONLY :=
+# TensorFlow compiles several times as slowly as JAX.
+test-tensorflow: override ONLY := $(if $(ONLY),$(ONLY) and not portable)
 
 $(BACKEND_TESTS): test-%: .venv/has-dev
 	KERAS_BACKEND=$* $(PYTEST) -m "not tutorial $(ONLY)"

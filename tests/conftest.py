@@ -35,6 +35,16 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    # These older code generators compile three times as fast, after the same rewrites.
+    # XLA aborts on a flag that it does not know, and `make test-all` uses the default.
+    if keras.backend.backend() == "jax" and "not exhaustive" in config.option.markexpr:
+        import jax
+
+        if jax.__version_info__[:2] == (0, 10):
+            os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+
+
 @pytest.fixture(autouse=True)
 def _fresh_keras():
     keras.utils.set_random_seed(0)

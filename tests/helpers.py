@@ -28,14 +28,26 @@ several_steps = only_on("tensorflow", "jax")
 once = only_on("torch")
 
 
-def sweep(cases, always):
-    """Return the parameters of a test, `exhaustive` unless `always` holds for them."""
+def sweep(cases, always, on_tensorflow=None):
+    """Return the parameters of a test, `exhaustive` unless `always` holds for them.
+
+    Given `on_tensorflow`, the cases for which that does not hold are also `portable`.
+    """
     cases = [case if isinstance(case, tuple) else (case,) for case in cases]
-    assert any(always(*case) for case in cases)
-    return [
-        pytest.param(*case, marks=() if always(*case) else pytest.mark.exhaustive)
-        for case in cases
-    ]
+    on_tensorflow = on_tensorflow or always
+    assert any(always(*case) and on_tensorflow(*case) for case in cases)
+
+    def marks(case):
+        if not always(*case):
+            return pytest.mark.exhaustive
+        return () if on_tensorflow(*case) else pytest.mark.portable
+
+    return [pytest.param(*case, marks=marks(case)) for case in cases]
+
+
+def portable_but(cases, *kept):
+    """Return a `sweep` of all cases, of which TensorFlow always runs only `kept`."""
+    return sweep(cases, lambda *case: True, lambda first, *rest: first in kept)
 
 
 def pairwise(cases, traits):
@@ -48,13 +60,6 @@ def pairwise(cases, traits):
         chosen.append(max(cases, key=lambda case: len(pairs[case] & missing)))
         missing -= pairs[chosen[-1]]
     return sweep(cases, lambda *case: case in chosen)
-
-
-def in_turns(cases):
-    """Return a `sweep` in which TensorFlow and JAX always run every other case."""
-    cases = [case if isinstance(case, tuple) else (case,) for case in cases]
-    ours = cases[BACKEND == "tensorflow" :: 2]
-    return sweep(cases, lambda *case: case in ours)
 
 
 def make(name, *args, **kwargs):

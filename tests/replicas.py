@@ -5,7 +5,7 @@ import json
 import sys
 
 import numpy as np
-from helpers import fit, small_data, small_model, sweep
+from helpers import fit, portable_but, small_data, small_model
 from inner import INNER
 
 import keras_clipada
@@ -24,9 +24,9 @@ CASES = [
     ("Lion", {"clip_mode": "variable", "weight_decay": 0.1}, True),
     ("Nadam", {"clip_level": "auto", "gradient_accumulation_steps": 2}, True),
 ]
-# The three that have, between them, each clip mode, accumulation and a wrapper.
-ALWAYS = [CASES[1], CASES[2], CASES[6]]
-SWEEP = sweep([(case,) for case in CASES], lambda case: case in ALWAYS)
+# TensorFlow always runs one of our classes and one wrapper, both with accumulation.
+ALWAYS = [CASES[3], CASES[6]]
+SWEEP = portable_but([(case,) for case in CASES], *ALWAYS)
 # `Clipped` around each optimizer that it can wrap.
 WRAPPED = [(name, {}, True) for name in INNER]
 

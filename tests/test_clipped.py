@@ -41,6 +41,7 @@ def test_no_optimizer_of_keras_is_missed():
     sweep(
         [(name, mode) for name in INNER for mode in MODES],
         lambda name, mode: MODES.index(mode) == list(INNER).index(name) % 3,
+        lambda name, mode: name in ("Muon", "Nadam", "subclass"),
     ),
 )
 def test_equals_the_plain_optimizer_on_gradients_clipped_in_numpy(name, mode):
@@ -58,7 +59,8 @@ def test_equals_the_plain_optimizer_on_gradients_clipped_in_numpy(name, mode):
 
 
 @pytest.mark.parametrize(
-    "name", sweep(INNER, lambda n: n in ("Nadam", "MultiOptimizer"))
+    "name",
+    sweep(INNER, lambda n: n in ("Nadam", "MultiOptimizer"), lambda n: n == "Nadam"),
 )
 def test_the_mean_of_a_window_is_clipped_once_and_a_bad_window_is_dropped(name):
     weights, good = problem(steps=9)
@@ -95,6 +97,7 @@ def test_groups_share_one_norm_and_one_decision_to_skip(compiled):
 
 
 @pytest.mark.parametrize("level", ["auto", QuantileClipLevel(0.7, 1.5)], ids=str)
+@pytest.mark.portable
 def test_an_automatic_level_clips_as_it_does_in_our_own_classes(level):
     weights, gradients = problem(steps=12)
     assert_close(
@@ -104,6 +107,7 @@ def test_an_automatic_level_clips_as_it_does_in_our_own_classes(level):
 
 
 @pytest.mark.parametrize("batches", [4, 5])
+@pytest.mark.portable
 def test_a_trained_optimizer_keeps_its_state_even_inside_a_window(batches):
     weights, gradients = problem(steps=8)
     inner, variables = Adam(0.05, gradient_accumulation_steps=2), variables_of(weights)

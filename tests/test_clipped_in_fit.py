@@ -3,7 +3,16 @@
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close, count, fit, small_data, small_model, sweep, values
+from helpers import (
+    assert_close,
+    count,
+    fit,
+    portable_but,
+    small_data,
+    small_model,
+    sweep,
+    values,
+)
 from inner import INNER, groups, needs_groups
 
 from keras_clipada import ClipMonitor, Clipped
@@ -13,7 +22,11 @@ EMA = {"use_ema": True, "ema_momentum": 0.6}
 
 
 @pytest.mark.parametrize(
-    "name", sweep(INNER, lambda name: name in ("Muon", "ScheduleFreeAdamW"))
+    "name",
+    sweep(
+        INNER,
+        lambda name: name in ("Lamb", "ScheduleFreeAdamW"),
+    ),
 )
 def test_a_row_of_nan_costs_its_batch_and_the_monitor_counts_it(name):
     x, y = small_data()
@@ -40,7 +53,7 @@ def test_a_rate_is_read_and_written_through():
     assert_close(values([inner.learning_rate]), [2], 0)
 
 
-@pytest.mark.parametrize("scales_loss", [False, True])
+@pytest.mark.parametrize("scales_loss", portable_but([False, True], True))
 def test_a_rate_scheduler_and_swapped_averages_give_what_they_give_in_keras(
     scales_loss,
 ):
@@ -61,6 +74,7 @@ def test_a_rate_scheduler_and_swapped_averages_give_what_they_give_in_keras(
 
 
 @needs_groups
+@pytest.mark.portable
 def test_the_averages_of_groups_are_swapped_and_fit_can_be_called_again():
     def run(wrap):
         inner = groups(Adam(0.1), {".*kernel": Adam(0.1, **EMA)})
@@ -100,6 +114,7 @@ def test_mixed_float16_clips_the_unscaled_gradient():
     assert_close(actual, expected, 2e-3)
 
 
+@pytest.mark.portable
 def test_the_monitor_numbers_batches_from_the_start_of_a_rescued_run():
     model, (x, y) = small_model(Adam()), small_data()
     fit(model)

@@ -83,6 +83,7 @@ def test_fused_kernels_follow_the_rule_on_tensors_that_they_cut_up(name, mode):
 
 
 @pytest.mark.parametrize("name", ["ClipRAdaGradD", "ClipRAdam"])
+@pytest.mark.portable
 def test_a_schedule_sets_both_the_rate_and_lr_squared(name):
     weights, gradients = problem()
     chosen = arguments(name, eta="lr_squared")
@@ -116,12 +117,14 @@ def test_a_schedule_sets_both_the_rate_and_lr_squared(name):
     ],
     ids=["Adam", "Adam-epsilon", "Adam-clipnorm", "AdamW", "Adagrad", "SGD-momentum"],
 )
+@pytest.mark.portable
 def test_equals_its_keras_peer(ours, peer):
     weights, gradients = problem(steps=12)
     assert_close(train(ours(), weights, gradients), train(peer(), weights, gradients))
 
 
 @pytest.mark.parametrize("name", sweep(CLASSES, lambda name: name == "ClipRAdaGradD"))
+@pytest.mark.portable
 def test_defaults_lower_the_loss_in_fit(name):
     x = np.random.default_rng(0).normal(size=(256, 3)).astype("float32")
     history = fit(small_model(make(name)), (x, x[:, :1]), batch_size=8, epochs=6)

@@ -38,6 +38,7 @@ def test_a_finite_gradient_of_any_size_is_clipped_in_its_direction(mode, compile
 
 
 @pytest.mark.parametrize("accumulator_mode", MODES)
+@pytest.mark.portable
 def test_a_spike_enters_the_accumulator_at_its_clipped_size(accumulator_mode):
     weights, gradients = problem()
     gradients[1][0][0, 0] = 3e38
@@ -57,6 +58,7 @@ def test_a_spike_enters_the_accumulator_at_its_clipped_size(accumulator_mode):
             ("ClipRAdaGradD", {"clip_level": "auto"}),
         ],
         lambda name, options: options or name == "AdaGrad",
+        lambda name, options: name == "ClipRAdaGradD",
     ),
 )
 def test_a_non_finite_gradient_is_as_if_it_never_came(name, options):
@@ -123,6 +125,7 @@ def test_schedules_averages_and_constraints_go_on_over_a_skip():
 @pytest.mark.parametrize(
     ("mode", "clipped"), [("global", 2), ("variable", 1), ("coordinate", 0)]
 )
+@pytest.mark.portable
 def test_state_reports_the_last_norm_and_the_clipped_updates(mode, clipped):
     optimizer = ClipSGD(clip_mode=mode)
     gradients = [[[0.9, 0.0], [0.9]], [[0.9, 0.9], [0.0]], [[0.3, 0.0], [0.4]]]
@@ -131,6 +134,7 @@ def test_state_reports_the_last_norm_and_the_clipped_updates(mode, clipped):
     assert_close(values([optimizer.grad_norm]), [0.5])
 
 
+@pytest.mark.portable
 def test_fit_warns_of_skipped_updates_once():
     x, y = small_data()
     y[20] = np.nan

@@ -48,6 +48,7 @@ def test_the_level_settles_at_the_quantile(quantile):
 
 
 @each_level
+@pytest.mark.portable
 def test_zero_norms_are_ignored(level):
     norms = [3.0, 1.0, 4.0, 1.5, 9.0, 2.0]
     with_zeros = of_one_number(level, [n for norm in norms for n in (0.0, norm)])
@@ -55,6 +56,7 @@ def test_zero_norms_are_ignored(level):
 
 
 @each_level
+@pytest.mark.portable
 def test_a_skipped_update_leaves_the_level_alone(level):
     norms = [3.0, 1.0, 4.0, 1.5, 9.0, 2.0]
     with_nan = of_one_number(level, [n for norm in norms for n in (np.nan, norm)])
@@ -74,6 +76,7 @@ def test_rescaling_the_loss_rescales_the_level(level, mode):
 
 
 @each_level
+@pytest.mark.portable
 def test_each_variable_has_a_level_of_its_own(level):
     rng = np.random.default_rng(0)
     gradients = [[rng.pareto(2, 5), 1e3 * rng.normal(size=40)] for _ in range(40)]
@@ -105,6 +108,7 @@ def test_auto_stays_at_the_median_while_the_cut_off_parts_cancel():
     np.testing.assert_allclose(auto_levels([1, -1])[5:], 1, rtol=0.15)
 
 
+@pytest.mark.portable
 def test_auto_rises_while_the_cut_off_parts_point_one_way():
     levels = auto_levels([1])
     assert levels[-1] / levels[9] == pytest.approx(math.exp(0.004 * 500), rel=0.1)

@@ -12,6 +12,7 @@ from helpers import (
     count,
     fit,
     make,
+    portable_but,
     problem,
     small_model,
     stepper,
@@ -30,7 +31,7 @@ def float64_enabled():
     return jax.enable_x64(True)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", portable_but(["float16", "bfloat16"], "float16"))
 @pytest.mark.parametrize("compiled", [False, True])
 def test_half_precision_gives_the_float32_result_rounded(dtype, compiled):
     # Each step is below half the spacing of either type at 4.
@@ -97,7 +98,9 @@ def test_float64_and_float32_share_a_norm_that_overflows_float64_squares():
     assert_close(actual, [[-3, -4], [0]])
 
 
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize(
+    "policy", portable_but(["mixed_float16", "mixed_bfloat16"], "mixed_float16")
+)
 def test_mixed_precision_clips_the_unscaled_gradient(policy):
     def weights():
         optimizer = ClipSGD(0.1, clip_level=2.0)

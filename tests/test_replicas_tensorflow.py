@@ -15,7 +15,6 @@ from helpers import (
     module_needs,
     small_model,
     start_python,
-    sweep,
     values,
 )
 
@@ -99,9 +98,8 @@ def test_mirrored_fit_equals_one_device(strategy, case):
     assert_close(*copies(strategy, model.optimizer.variables), 0)
 
 
-@pytest.mark.parametrize(
-    "adam", sweep([ClipAdam, wrapped_adam], lambda adam: adam is ClipAdam)
-)
+@pytest.mark.exhaustive
+@each_adam
 def test_mirrored_accumulation_equals_one_large_batch(strategy, adam):
     with strategy.scope():
         model = small_model(adam(0.05, gradient_accumulation_steps=2))
@@ -128,7 +126,7 @@ def test_mirrored_moving_averages_equal_one_device(strategy, adam):
 
 @pytest.mark.parametrize(
     "cases",
-    [replicas.ALWAYS[:1], pytest.param(replicas.CASES, marks=pytest.mark.exhaustive)],
+    [replicas.CASES[:1], pytest.param(replicas.CASES, marks=pytest.mark.exhaustive)],
     ids=len,
 )
 def test_two_workers_equal_one_device(cases, tmp_path):

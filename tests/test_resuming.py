@@ -95,15 +95,17 @@ def trained(name):
 
 
 WAYS = [through_keras_file, through_weights_file, through_pickle]
-ALWAYS = [("adam", through_weights_file), ("wrapped", through_keras_file)]
 if BACKEND == "tensorflow":
     WAYS.append(through_checkpoint)
-    ALWAYS += [("adam", through_checkpoint), ("wrapped", through_checkpoint)]
 
 
 @pytest.mark.parametrize(
     ("name", "resume"),
-    sweep(itertools.product(OPTIMIZERS, WAYS), lambda *case: case in ALWAYS),
+    sweep(
+        itertools.product(OPTIMIZERS, WAYS),
+        lambda name, way: name != "adagrad" and way is not through_pickle,
+        lambda name, way: BACKEND != "tensorflow" or way is through_checkpoint,
+    ),
 )
 def test_resumes_exactly(name, resume, tmp_path):
     model, expected = trained(name)

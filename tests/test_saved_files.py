@@ -10,7 +10,7 @@ from pathlib import Path
 
 import keras
 import pytest
-from helpers import assert_close, fit, in_turns, make, small_model, values
+from helpers import assert_close, fit, make, portable_but, small_model, values
 
 from keras_clipada import Clipped, QuantileClipLevel, WarmupLinearDecay
 
@@ -57,7 +57,7 @@ def everything(model):
     return values(model.weights + model.optimizer.variables)
 
 
-@pytest.mark.parametrize("case", in_turns(CASES))
+@pytest.mark.parametrize("case", portable_but(CASES, "delayed-adam-from-torch"))
 def test_saved_files_resume_as_if_training_had_not_stopped(case):
     whole, loaded = trained(case), keras.saving.load_model(SAVED / f"{case}.keras")
     from_weights = small_model(CASES[case]())

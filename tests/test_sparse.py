@@ -1,5 +1,6 @@
 """TensorFlow's sparse gradients give the dense result."""
 
+import itertools
 import re
 
 import keras
@@ -52,15 +53,18 @@ def test_every_class(name):
     check(lambda: make(name, 0.1), compiled=False)
 
 
-@pytest.mark.parametrize(
-    "name", sweep(INNER, lambda name: name in ("SGD-nesterov", "Adagrad", "Adam"))
-)
+@pytest.mark.parametrize("name", sweep(INNER, lambda name: name in ("Adagrad", "Adam")))
 def test_every_wrapped_optimizer(name):
     check(lambda: Clipped(INNER[name](0.1, loss_scale_factor=8.0)), compiled=True)
 
 
-@pytest.mark.parametrize("clip_mode", MODES)
-@pytest.mark.parametrize("accumulator_mode", ["global", "coordinate"])
+@pytest.mark.parametrize(
+    ("clip_mode", "accumulator_mode"),
+    sweep(
+        itertools.product(MODES, ["global", "coordinate"]),
+        lambda clip, accumulator: (clip == "variable") == (accumulator == "global"),
+    ),
+)
 def test_every_mode_compiled(clip_mode, accumulator_mode):
     modes = {"clip_mode": clip_mode, "accumulator_mode": accumulator_mode}
     check(lambda: ClipAdaGrad(b0=0, epsilon=0, **modes), compiled=True)

@@ -9,8 +9,8 @@ from helpers import (
     assert_close,
     count,
     fit,
-    in_turns,
     only_on,
+    portable_but,
     problem,
     small_data,
     small_model,
@@ -64,7 +64,9 @@ FEATURES = {
 }
 
 
-@pytest.mark.parametrize("name", in_turns(FEATURES))
+@pytest.mark.parametrize(
+    "name", portable_but(FEATURES, "ema_accumulated", "run_eagerly")
+)
 def test_a_feature_gives_what_it_gives_with_keras_adam(name):
     if name == "steps_per_execution" and BACKEND == "torch":
         pytest.skip("Keras has none there")
@@ -179,7 +181,7 @@ def test_sparse_and_strided_torch_gradients():
         assert_close(actual, [[[-0.1, 0], [-0.1, 0]]])
 
 
-@pytest.mark.exhaustive  # The tests of replicas have the same on compiled backends.
+@pytest.mark.portable
 def test_accumulation_in_fit_equals_one_large_batch_with_an_embedding():
     data = small_data(embedding=True)
     small = small_model(ClipAdam(0.05, gradient_accumulation_steps=4), embedding=True)
