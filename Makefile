@@ -34,11 +34,18 @@ test-all: .venv/has-dev
 
 # PyTorch compiles nothing, so it always runs every case.
 test-torch: override ONLY :=
-# TensorFlow compiles several times as slowly as JAX.
-test-tensorflow: override ONLY := $(if $(ONLY),$(ONLY) and not portable)
 
-$(BACKEND_TESTS): test-%: .venv/has-dev
+test-jax test-torch: test-%: .venv/has-dev
 	KERAS_BACKEND=$* $(PYTEST) -m "not tutorial $(ONLY)"
+
+# TensorFlow keeps all code that it compiles, and one process for every case would run
+# out of Linux's memory maps. `make test` runs only the first of these.
+test-tensorflow: .venv/has-dev
+	KERAS_BACKEND=tensorflow $(PYTEST) -m "not (tutorial or exhaustive or portable)"
+ifeq ($(ONLY),)
+	KERAS_BACKEND=tensorflow $(PYTEST) -m "not tutorial and portable"
+	KERAS_BACKEND=tensorflow $(PYTEST) -m "not tutorial and exhaustive and not portable"
+endif
 
 $(KERAS_TESTS): test-keras-%: .venv/has-dev
 	$(PIP) --upgrade --no-deps --target .venv/keras-$* $(subst ==newest,,keras==$*)

@@ -27,7 +27,6 @@ def test_the_examples_run(page):
     exec(compile("\n".join(EXAMPLES[page]), page, "exec"), {})
 
 
-@pytest.mark.portable
 def test_the_contributors_clipper_and_updater_work_in_a_step(monkeypatch):
     page = {}
     exec("\n".join(EXAMPLES["contributing.md"]), page)

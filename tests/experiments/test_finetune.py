@@ -53,7 +53,9 @@ def test_optimizers_on_one_seed_share_their_start_and_their_batches(
     finetune, tmp_path, monkeypatch
 ):
     def apply_dense(self, grads, variables=None):
-        dense = [keras.ops.convert_to_tensor(g, sparse=False) for g in grads]
+        import tensorflow as tf
+
+        dense = [tf.convert_to_tensor(g) for g in grads]
         keras.optimizers.Optimizer.apply(self, dense, variables)
 
     if BACKEND == "tensorflow":
