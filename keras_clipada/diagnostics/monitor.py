@@ -104,7 +104,8 @@ class ClipMonitor(keras.callbacks.Callback):
 
     def _report(self, logs: dict[str, Any] | None) -> None:
         optimizer = self._optimizer()
-        reading = record_of(optimizer).read()
+        record = record_of(optimizer)
+        reading = record.read()
         counts = reading.counts
         updates, clipped, skipped = (
             now - then for now, then in zip(counts, self._at_epoch_start, strict=True)
@@ -120,9 +121,10 @@ class ClipMonitor(keras.callbacks.Callback):
             logs.update({self._prefix + name: x for name, x in numbers.items()})
 
         if reading.peak_norm > (self.spike.norm if self.spike else 0):
-            variable = internals.model_variables(optimizer)[reading.peak_variable]
+            step, position = record.read_peak()
+            variable = internals.model_variables(optimizer)[position]
             path = getattr(variable, "path", variable.name)
-            self.spike = Spike(reading.peak_norm, reading.peak_step, path)
+            self.spike = Spike(reading.peak_norm, step, path)
         if counts.updates > self._at_last_batch.updates:
             was_clipped = counts.clipped_steps > self._at_last_batch.clipped_steps
             self._trace.append(
@@ -131,7 +133,8 @@ class ClipMonitor(keras.callbacks.Callback):
                 )
             )
         self._at_last_batch = counts
-        self._warn_of_skips(reading.longest_skip_run)
+        if skipped:
+            self._warn_of_skips(record.read_longest_skip_run())
 
     def _warn_of_skips(self, run: int) -> None:
         if run >= _ALARMING_SKIP_RUN and not self._has_warned:

@@ -25,17 +25,14 @@ class Counts(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """A record as plain numbers. The last five are since `restart_period`."""
+    """A record as plain numbers. The last two are since `restart_period`."""
 
     counts: Counts
     batches: int
     grad_norm: float
     level: float
-    longest_skip_run: int
     norm_sum: float
     peak_norm: float
-    peak_step: int
-    peak_variable: int
 
 
 @dataclass(frozen=True)
@@ -83,7 +80,7 @@ class Record:
             variable.assign(0)
 
     def read(self) -> Reading:
-        """Fetch the record from the device."""
+        """Fetch what is needed after every batch. Each number is a transfer."""
         kept, level = self.counters, self.level or math.inf
         counts = kept.updates, kept.clipped_steps, kept.skipped_steps
         return Reading(
@@ -92,9 +89,14 @@ class Record:
             grad_norm=float(kept.grad_norm.numpy()),
             # A fixed level is known exactly, and before the first update.
             level=level if isinstance(level, float) else float(kept.level.numpy()),
-            longest_skip_run=int(kept.longest_skip_run.numpy()),
             norm_sum=float(kept.norm_sum.numpy()),
             peak_norm=float(kept.peak_norm.numpy()),
-            peak_step=int(kept.peak_step.numpy()),
-            peak_variable=int(kept.peak_variable.numpy()),
         )
+
+    def read_peak(self) -> tuple[int, int]:
+        """Fetch the batch of `peak_norm`, and the position of its largest part."""
+        kept = self.counters
+        return int(kept.peak_step.numpy()), int(kept.peak_variable.numpy())
+
+    def read_longest_skip_run(self) -> int:
+        return int(self.counters.longest_skip_run.numpy())
