@@ -64,7 +64,7 @@ DEFAULT_GLOBAL = cast(Mode, _DefaultMode("global"))
 DEFAULT_VARIABLE = cast(Mode, _DefaultMode("variable"))
 
 _MODES = get_args(Mode)
-_KERAS_CLIPPING = {
+KERAS_CLIPPING = {
     "clipnorm": "variable",
     "global_clipnorm": "global",
     "clipvalue": "coordinate",
@@ -215,11 +215,11 @@ def _checked(
 
 
 def _without_unset_clipping(given: dict[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in given.items() if k not in _KERAS_CLIPPING or v is not None}
+    return {k: v for k, v in given.items() if k not in KERAS_CLIPPING or v is not None}
 
 
 def _translate_keras_clipping(given: dict[str, Any]) -> dict[str, Any]:
-    forms = [name for name in _KERAS_CLIPPING if name in given]
+    forms = [name for name in KERAS_CLIPPING if name in given]
     if not forms:
         return given
     explicit = forms + [
@@ -235,7 +235,7 @@ def _translate_keras_clipping(given: dict[str, Any]) -> dict[str, Any]:
         )
     form, rest = forms[0], dict(given)
     level = _checks.number(form, rest.pop(form), "(0, inf)")
-    return rest | {"clip_level": level, "clip_mode": _KERAS_CLIPPING[form]}
+    return rest | {"clip_level": level, "clip_mode": KERAS_CLIPPING[form]}
 
 
 def _advice(switches: Switches, name: str) -> str:
@@ -246,7 +246,7 @@ def _advice(switches: Switches, name: str) -> str:
         )
     if name == "initial_accumulator_value":
         return "Use `b0=sqrt(initial_accumulator_value)`."
-    if name in ("clip_level", "clip_mode", *_KERAS_CLIPPING):
+    if name in ("clip_level", "clip_mode", *KERAS_CLIPPING):
         return f"To clip, use {switches._replace(clips=True).class_name()}."
     if name in ("beta_2", "bias_correction"):
         return "It belongs to the Adam family: use ClipAdam."

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from keras_clipada._backends import internals
+from keras_clipada.optimizers._arguments import KERAS_CLIPPING
 from keras_clipada.optimizers._common import GuardedOptimizer
 
 
@@ -41,7 +42,7 @@ def _check_member(optimizer: keras.optimizers.Optimizer) -> None:
             "their steps themselves. Use a class whose name starts with `Clip` without "
             f"a wrapper, or wrap one of Keras'. Received: {name}"
         )
-    for form in ("clipnorm", "global_clipnorm", "clipvalue"):
+    for form in KERAS_CLIPPING:
         if (level := getattr(optimizer, form)) is not None:
             raise ValueError(
                 "`inner_optimizer` must not clip, or gradients would be clipped twice. "
