@@ -155,6 +155,17 @@ def small_model(optimizer=None, embedding=False, **compile_options):
     return model
 
 
+def built(optimizer):
+    """Return `small_model`, with the optimizer's state made and ready to load into."""
+    model = small_model(optimizer)
+    model.optimizer.build(model.trainable_variables)
+    return model
+
+
+def everything(model):
+    return values(model.weights + model.optimizer.variables)
+
+
 def small_data(rows=64, embedding=False):
     rng = np.random.default_rng(1)
     if embedding:

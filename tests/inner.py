@@ -1,6 +1,7 @@
 """The optimizers that `Clipped` is tested around: all of Keras', and a user's own."""
 
 import inspect
+from functools import partial
 
 import keras
 import pytest
@@ -31,10 +32,10 @@ class Averaging(keras.optimizers.Optimizer):
         self.assign_sub(variable, total * learning_rate / count)
 
 
-def groups(default, others, **options):
+def groups(default, others):
     """Return a `MultiOptimizer`. `others` maps a pattern for paths to an optimizer."""
     mapping = keras.optimizers.OptimizerMap(default, others)
-    return keras.optimizers.MultiOptimizer(mapping, **options)
+    return keras.optimizers.MultiOptimizer(mapping)
 
 
 def _two_groups(rate, **options):
@@ -42,15 +43,11 @@ def _two_groups(rate, **options):
     return groups(adam, {".*kernel": lion})
 
 
-def _with(name, **fixed):
-    return lambda *args, **options: OF_KERAS[name](*args, **fixed | options)
-
-
 # Each takes a rate and Keras' options.
 INNER = OF_KERAS | {
-    "SGD-nesterov": _with("SGD", momentum=0.9, nesterov=True),
-    "Adam-amsgrad": _with("Adam", amsgrad=True),
-    "RMSprop-centered": _with("RMSprop", momentum=0.5, centered=True),
+    "SGD-nesterov": partial(OF_KERAS["SGD"], momentum=0.9, nesterov=True),
+    "Adam-amsgrad": partial(OF_KERAS["Adam"], amsgrad=True),
+    "RMSprop-centered": partial(OF_KERAS["RMSprop"], momentum=0.5, centered=True),
     "subclass": Averaging,
     **({"MultiOptimizer": _two_groups} if HAS_GROUPS else {}),
 }

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from helpers import (
     assert_close,
+    built,
     count,
     fit,
     portable_but,
@@ -31,12 +32,9 @@ EMA = {"use_ema": True, "ema_momentum": 0.6}
 def test_a_row_of_nan_costs_its_batch_and_the_monitor_counts_it(name):
     x, y = small_data()
     y[20] = np.nan
-    model, plain = (
-        small_model(Clipped(INNER[name](0.01), clip_level=1e4)),
-        small_model(INNER[name](0.01)),
-    )
+    model = small_model(Clipped(INNER[name](0.01), clip_level=1e4))
     # On TensorFlow, `fit` would lose what ScheduleFreeAdamW assigns in `build`.
-    plain.optimizer.build(plain.trainable_variables)
+    plain = built(INNER[name](0.01))
     with pytest.warns(RuntimeWarning, match="Clipped has skipped 1 update"):
         history = fit(model, (x, y), callbacks=[ClipMonitor()]).history
     fit(plain, (np.delete(x, range(16, 32), 0), np.delete(y, range(16, 32), 0)))

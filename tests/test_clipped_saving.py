@@ -8,22 +8,21 @@ import h5py
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close, count, fit, once, small_model, values
+from helpers import (
+    assert_close,
+    built,
+    count,
+    everything,
+    fit,
+    once,
+    small_model,
+    values,
+)
 from inner import INNER
 
 from keras_clipada import Clipped
 
 Adam = keras.optimizers.Adam
-
-
-def built(optimizer):
-    model = small_model(optimizer)
-    model.optimizer.build(model.trainable_variables)
-    return model
-
-
-def everything(model):
-    return values(model.weights + model.optimizer.variables)
 
 
 @once

@@ -11,6 +11,8 @@ import pytest
 from helpers import (
     BACKEND,
     assert_close,
+    built,
+    everything,
     finish,
     fit,
     make,
@@ -41,12 +43,6 @@ OPTIMIZERS = {
 }
 
 
-def built(build):
-    model = small_model(build())
-    model.optimizer.build(model.trainable_variables)
-    return model
-
-
 def through_keras_file(model, build, folder):
     model.save(folder / "model.keras")
     return keras.saving.load_model(folder / "model.keras")
@@ -54,7 +50,7 @@ def through_keras_file(model, build, folder):
 
 def through_weights_file(model, build, folder):
     model.save_weights(folder / "model.weights.h5")
-    fresh = built(build)
+    fresh = built(build())
     fresh.load_weights(folder / "model.weights.h5")
     return fresh
 
@@ -69,15 +65,11 @@ def through_checkpoint(model, build, folder):
     path = tf.train.Checkpoint(model=model, optimizer=model.optimizer).save(
         folder / "c"
     )
-    fresh = built(build)
+    fresh = built(build())
     tf.train.Checkpoint(model=fresh, optimizer=fresh.optimizer).restore(
         path
     ).assert_consumed()
     return fresh
-
-
-def everything(model):
-    return values(model.weights + model.optimizer.variables)
 
 
 @functools.cache
@@ -116,8 +108,8 @@ def test_resumes_exactly(name, resume, tmp_path):
 
 KILLED = """
 import os, signal, sys, keras
-from helpers import fit
-from test_resuming import OPTIMIZERS, built
+from helpers import built, fit
+from test_resuming import OPTIMIZERS
 
 def kill(epoch, logs):
     if epoch == 4:
@@ -125,7 +117,7 @@ def kill(epoch, logs):
 
 backup = keras.callbacks.BackupAndRestore(sys.argv[1])
 killer = keras.callbacks.LambdaCallback(on_epoch_begin=kill)
-fit(built(OPTIMIZERS[sys.argv[2]]), epochs=6, callbacks=[backup, killer])
+fit(built(OPTIMIZERS[sys.argv[2]]()), epochs=6, callbacks=[backup, killer])
 """
 
 
@@ -135,7 +127,7 @@ fit(built(OPTIMIZERS[sys.argv[2]]), epochs=6, callbacks=[backup, killer])
 def test_backup_and_restore_resumes_a_killed_process(name, tmp_path):
     status, output = finish(start_python("-c", KILLED, tmp_path, name))
     assert status == -signal.SIGKILL, output
-    resumed = built(OPTIMIZERS[name])
+    resumed = built(OPTIMIZERS[name]())
     backup = keras.callbacks.BackupAndRestore(str(tmp_path))
     assert fit(resumed, epochs=6, callbacks=[backup]).epoch == [4, 5]
     assert_close(everything(resumed), trained(name)[1], 0)
@@ -146,7 +138,7 @@ def test_numpy_arguments_round_trip(tmp_path):
     names += ["weight_decay", "ema_momentum", "loss_scale_factor"]
     arguments = dict.fromkeys(names, np.float32(0.5))
     arguments |= {"gradient_accumulation_steps": np.int64(2), "use_ema": np.True_}
-    model = built(lambda: make("ClipRAdamD", **arguments))
+    model = built(make("ClipRAdamD", **arguments))
     config = through_keras_file(model, None, tmp_path).optimizer.get_config()
     assert {name: config[name] for name in arguments} == arguments
 

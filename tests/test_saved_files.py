@@ -10,7 +10,15 @@ from pathlib import Path
 
 import keras
 import pytest
-from helpers import assert_close, fit, make, portable_but, small_model, values
+from helpers import (
+    assert_close,
+    built,
+    everything,
+    fit,
+    make,
+    portable_but,
+    small_model,
+)
 
 from keras_clipada import Clipped, QuantileClipLevel, WarmupLinearDecay
 
@@ -53,15 +61,10 @@ def trained(case):
     return model
 
 
-def everything(model):
-    return values(model.weights + model.optimizer.variables)
-
-
 @pytest.mark.parametrize("case", portable_but(CASES, "delayed-adam-from-torch"))
 def test_saved_files_resume_as_if_training_had_not_stopped(case):
     whole, loaded = trained(case), keras.saving.load_model(SAVED / f"{case}.keras")
-    from_weights = small_model(CASES[case]())
-    from_weights.optimizer.build(from_weights.trainable_variables)
+    from_weights = built(CASES[case]())
     from_weights.load_weights(SAVED / f"{case}.weights.h5")
     assert_close(everything(from_weights), everything(loaded), 0)
     # A file from JAX asks for compilation, which takes PyTorch half a minute.
