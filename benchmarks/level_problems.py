@@ -15,13 +15,17 @@ Array = Any
 
 
 class Problem(NamedTuple):
-    """`draw(rng, seeds)` gives all the randomness, shaped (steps, seeds, ...)."""
+    """`draw(rng, seeds)` gives all the randomness, shaped (steps, seeds, ...).
+
+    With a `rate`, every contender gets that one, and not the best of a grid.
+    """
 
     start: Array
     draw: Callable[[np.random.Generator, int], Array]
     gradient: Callable[[Array, Array, Array], Array]
     error: Callable[[Array], Array]
     scale: float = 1.0
+    rate: float | None = None
 
 
 def _quadratic(
@@ -102,6 +106,15 @@ def _logistic() -> Problem:
     return _classifier(np.zeros(DIMENSION), lambda w, x: x @ w, x, p, batch=4)
 
 
+def _pareto_rows() -> Problem:
+    """Logistic regression on one row a step, whose lengths have infinite variance."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(_ROWS, DIMENSION)) * (1 + rng.pareto(1.5, (_ROWS, 1)))
+    p = jax.nn.sigmoid(x @ rng.normal(size=DIMENSION) / 2)
+    problem = _classifier(np.zeros(DIMENSION), lambda w, x: x @ w, x, p, batch=1)
+    return problem._replace(rate=0.5)
+
+
 def _imbalanced() -> Problem:
     """A network of 8 tanh units, with about 4% of the rows in class 1."""
     rng = np.random.default_rng(0)
@@ -125,15 +138,13 @@ def _rescaled(problem: Problem, first: float, last: float) -> Problem:
     return problem._replace(gradient=gradient, scale=(first * last) ** 0.5)
 
 
-# "auto" was chosen on these.
-CHOSEN_ON = {
+PROBLEMS = {
     "symmetric": _regression(1.5),
     "skewed": _quadratic(_skewed),
     "Gaussian": _quadratic(lambda rng, shape: rng.normal(size=shape)),
     "spikes": _quadratic(_spikes),
     "logistic": _logistic(),
-}
-HELD_OUT = {
+    "logistic, Pareto rows": _pareto_rows(),
     "first-step spike": _quadratic(_first_spike),
     "skewed, 128 dimensions": _quadratic(_skewed, 128),
     "imbalanced net": _imbalanced(),

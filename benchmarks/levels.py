@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import keras
 import level_rules as rules
 import numpy as np
-from level_problems import CHOSEN_ON, HELD_OUT, STEPS, Array, Problem
+from level_problems import PROBLEMS, STEPS, Array, Problem
 
 from keras_clipada import ClipAdaGrad, QuantileClipLevel
 
@@ -40,7 +40,7 @@ CONTENDERS = {
 def final_error(problem: Problem, contender: Any, rate: Array, noise: Array) -> Array:
     """Return the error after one run."""
     is_rule = isinstance(contender, rules.Rule)
-    rule = contender if is_rule else rules.fixed(jnp.inf)
+    rule = contender if is_rule else rules.UNCLIPPED
     with jax.ensure_compile_time_eval():
         optimizer = ClipAdaGrad(
             lambda: rate, clip_level=None if is_rule else contender, b0=0, epsilon=0
@@ -49,17 +49,14 @@ def final_error(problem: Problem, contender: Any, rate: Array, noise: Array) -> 
 
     def step(carry: Any, inputs: Any) -> tuple[Any, None]:
         (x, state, memory), (t, xi) = carry, inputs
-        g = problem.gradient(x, xi, t)
-        level, memory = rule.level(memory, g, t)
-        norm = jnp.linalg.norm(g)
-        g *= jnp.where(norm > level, level / norm, 1)
-        (x,), state = optimizer.stateless_apply(state, [g], [x])
+        gradients, memory = rule.clip(memory, [problem.gradient(x, xi, t)], t)
+        (x,), state = optimizer.stateless_apply(state, gradients, [x])
         return (x, state, memory), None
 
     start = (
         problem.start,
         [v.value for v in optimizer.variables],
-        rule.start(problem.start),
+        rule.start(1),
     )
     (x, _, _), _ = jax.lax.scan(step, start, (jnp.arange(1.0, STEPS + 1), noise))
     return problem.error(x)
@@ -71,13 +68,17 @@ def score(problem: Problem, contender: Any, rate: Array, noise: Array) -> Array:
     return jnp.percentile(jnp.nan_to_num(errors, nan=jnp.inf), 90)
 
 
+def rates(problem: Problem) -> Array:
+    return RATES if problem.rate is None else [problem.rate]
+
+
 def best_fixed(problem: Problem, noise: Array) -> tuple[float, float, float]:
     """Return the lowest score on the grid, with its rate and level."""
     run = jax.jit(
         lambda rate, level, noise: score(problem, rules.fixed(level), rate, noise)
     )
     levels = LEVELS * problem.scale
-    return min((float(run(r, x, noise)), r, x) for r in RATES for x in levels)
+    return min((float(run(r, x, noise)), r, x) for r in rates(problem) for x in levels)
 
 
 def main() -> None:
@@ -86,11 +87,11 @@ def main() -> None:
     seeds = parser.parse_args().seeds
     print("| Problem | Best rate, level |", " | ".join(CONTENDERS), "|")
     print("|---" * (2 + len(CONTENDERS)) + "|")
-    for name, problem in (CHOSEN_ON | HELD_OUT).items():
+    for name, problem in PROBLEMS.items():
         noise = jnp.asarray(problem.draw(np.random.default_rng(1), seeds), "float32")
         best, rate, level = best_fixed(problem, noise)
         scores = [
-            min(float(run(r, noise)) for r in RATES)
+            min(float(run(r, noise)) for r in rates(problem))
             for run in (
                 jax.jit(partial(score, problem, c)) for c in CONTENDERS.values()
             )
@@ -98,8 +99,7 @@ def main() -> None:
         cells = " | ".join(
             f"{s / best:.2f}" if s < 10 * best else f"{s / best:.0f}" for s in scores
         )
-        mark = " (held out)" if name in HELD_OUT else ""
-        print(f"| {name}{mark} | {rate:.2g}, {level:.3g} | {cells} |", flush=True)
+        print(f"| {name} | {rate:.2g}, {level:.3g} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
