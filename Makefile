@@ -11,7 +11,7 @@ ONLY :=
 OTHER_KERAS := tests --ignore tests/experiments
 # `make test` gives them only the tests that lean on Keras' own code.
 FACING_KERAS := $(patsubst %,tests/test_%.py,keras_internals with_keras resuming \
-	saved_files clipped clipped_in_fit clipped_saving monitor noise precision metrics \
+	saved_files auto_format clipped clipped_in_fit clipped_saving monitor noise precision metrics \
 	schedules presets)
 
 BACKENDS := tensorflow jax torch

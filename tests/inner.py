@@ -32,6 +32,13 @@ class Averaging(keras.optimizers.Optimizer):
         self.assign_sub(variable, total * learning_rate / count)
 
 
+class Plain(keras.optimizers.Optimizer):
+    """SGD, in a class that the package knows nothing about."""
+
+    def update_step(self, gradient, variable, learning_rate):
+        self.assign_sub(variable, learning_rate * gradient)
+
+
 def groups(default, others):
     """Return a `MultiOptimizer`. `others` maps a pattern for paths to an optimizer."""
     mapping = keras.optimizers.OptimizerMap(default, others)

@@ -23,6 +23,7 @@ CASES = [
     ("ClipAdaGradD", {"clip_level": "auto", "clip_mode": "variable"}, False),
     ("Lion", {"clip_mode": "variable", "weight_decay": 0.1}, True),
     ("Nadam", {"clip_level": "auto", "gradient_accumulation_steps": 2}, True),
+    ("SGD", {"clip_level": "auto", "momentum": 0.99}, True),
 ]
 # TensorFlow always runs one of our classes and one wrapper, both with accumulation.
 ALWAYS = [CASES[3], CASES[6]]

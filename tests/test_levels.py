@@ -6,19 +6,29 @@ import keras
 import numpy as np
 import pytest
 from helpers import CLIP_CLASSES, assert_close, make, stepper, sweep, train, values
+from inner import Plain
 from scipy import stats
 
-from keras_clipada import ClipSGD, QuantileClipLevel
+from keras_clipada import Clipped, ClipSGD, QuantileClipLevel
 
 LEVELS = {"quantile": QuantileClipLevel(0.7, 1.5), "auto": "auto"}
 each_level = pytest.mark.parametrize("level", LEVELS.values(), ids=LEVELS)
 each_mode = pytest.mark.parametrize("mode", ["global", "variable"])
 
 
+def probe(level, mode):
+    """Return an optimizer whose step is the clipped gradient, however long."""
+    return Clipped(Plain(1.0), clip_level=level, clip_mode=mode)
+
+
 def clipped(level, gradients, mode="global"):
     """Return what clipping makes of each gradient, for each variable."""
+    return moves(probe(level, mode), gradients)
+
+
+def moves(optimizer, gradients):
     variables = [keras.Variable(np.zeros_like(g, "float32")) for g in gradients[0]]
-    step = stepper(ClipSGD(1, clip_level=level, clip_mode=mode), variables, True)
+    step = stepper(optimizer, variables, True)
     path = [values(variables)]
     for gradient in gradients:
         step([np.asarray(g, "float32") for g in gradient])
@@ -71,8 +81,9 @@ def test_rescaling_the_loss_rescales_the_level(level, mode):
     gradients = [[rng.pareto(2, (7, 9)), rng.normal(size=3)] for _ in range(60)]
     plain = clipped(level, gradients, mode)
     for scale in (2.0**-20, 2.0**80):
-        scaled = clipped(level, [[g * scale for g in gs] for gs in gradients], mode)
-        assert_close([c / scale for c in scaled], plain, 1e-4)
+        optimizer = ClipSGD(2**-10 / scale, clip_level=level, clip_mode=mode)
+        scaled = moves(optimizer, [[g * scale for g in gs] for gs in gradients])
+        assert_close([c * 2**10 for c in scaled], plain, 1e-4)
 
 
 @each_level
@@ -131,7 +142,5 @@ def test_auto_takes_many_variables_and_missing_gradients(mode):
     gradient = [
         None if i == 1 else np.ones_like(w, "float32") for i, w in enumerate(weights)
     ]
-    after = train(
-        ClipSGD(1, clip_level="auto", clip_mode=mode), weights, [gradient] * 4
-    )
+    after = train(probe("auto", mode), weights, [gradient] * 4)
     assert_close(after, [0 if g is None else -2 * g for g in gradient])

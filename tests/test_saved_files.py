@@ -2,7 +2,8 @@
 
 Keras loads optimizer state by position, so these hold the order of our variables.
 Never rewrite them. `python tests/test_saved_files.py NAME` writes those of a new case;
-run it with the oldest Keras that is supported.
+run it with the oldest Keras that is supported. `test_auto_format.py` has the files with
+an older state of "auto".
 """
 
 import sys
@@ -44,14 +45,14 @@ def wrapped():
 
 
 CASES = {
-    "adam-from-jax": adam,
+    "adam-auto-2-from-jax": adam,
     "adagrad-from-tensorflow": lambda: make(
         "ClipRAdaGradD", clip_level=QuantileClipLevel(0.4, 1.5), beta_1=0.5
     ),
     "delayed-adam-from-torch": lambda: make(
         "ClipRAdamD", 0.002, accumulator_mode="variable", use_ema=True
     ),
-    "wrapped-adamw-from-torch": wrapped,
+    "wrapped-adamw-auto-2-from-torch": wrapped,
 }
 
 

@@ -16,11 +16,11 @@ from keras_clipada._types import JitCompile, Operand, Shape, Tensor, Variable
 argmax = jnp.argmax
 building = nullcontext
 clip = jnp.clip
-concatenate = jnp.concatenate
 exp = jnp.exp
 expm1 = jnp.expm1
 fused_kernel = None
 isfinite = jnp.isfinite
+largest = jnp.max
 maximum = jnp.maximum
 minimum = jnp.minimum
 reshape = jnp.reshape
@@ -50,6 +50,10 @@ def unstacker(x: Tensor) -> Callable[[], list[Tensor]]:
 
 def sum_of_squares(x: Tensor) -> Tensor:
     return jnp.sum(x * x)
+
+
+def concatenate(parts: list[Tensor]) -> Tensor:
+    return jnp.concatenate(parts, -1)
 
 
 def row_totals(x: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ exp = tf.exp
 expm1 = tf.math.expm1
 fused_kernel = None
 isfinite = tf.math.is_finite
+largest = tf.reduce_max
 make_runner = TensorFlowRunner
 maximum = tf.maximum
 minimum = tf.minimum
@@ -53,7 +54,7 @@ def sum_of_squares(x: Tensor) -> Tensor:
 
 
 def concatenate(parts: list[Tensor]) -> Tensor:
-    return tf.concat(parts, 0)
+    return tf.concat(parts, -1)
 
 
 def row_totals(x: Tensor) -> Tensor:

@@ -18,10 +18,10 @@ from keras_clipada._types import JitCompile, Operand, Shape, Tensor, Variable
 argmax = torch.argmax
 building = nullcontext
 clip = torch.clamp
-concatenate = torch.cat
 exp = torch.exp
 expm1 = torch.expm1
 isfinite = torch.isfinite
+largest = torch.max
 maximum = torch.clamp_min
 minimum = torch.clamp_max
 reshape = torch.reshape
@@ -45,6 +45,10 @@ def needs_multiplying(factors: torch.Tensor) -> bool:
 
 def unstacker(x: torch.Tensor) -> Callable[[], list[Tensor]]:
     return lambda: list(x.unbind())
+
+
+def concatenate(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts, -1)
 
 
 def row_totals(x: torch.Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
 
 from keras_clipada._backends import ops
-from keras_clipada._clipping import tracking
+from keras_clipada._clipping import auto, auto_state, quantile
 from keras_clipada._clipping.levels import QuantileClipLevel
 from keras_clipada._clipping.norms import Measured, Norms
 from keras_clipada._clipping.plans import (
@@ -15,6 +15,7 @@ from keras_clipada._clipping.plans import (
     NormClipping,
     Plan,
 )
+from keras_clipada._clipping.receiver import Receiver
 from keras_clipada._clipping.sample import Sample
 from keras_clipada._types import Mode, Shape, Tensor
 
@@ -28,7 +29,9 @@ class Clipper(Protocol):
         """Return the shapes of the state to keep between updates. It starts at 0."""
         return []
 
-    def plan(self, measured: Measured, state: Sequence[Tensor]) -> Plan: ...
+    def plan(
+        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
+    ) -> Plan: ...
 
 
 def make_clipper(level: ClipLevel, mode: Mode, shapes: Sequence[Shape]) -> Clipper:
@@ -45,7 +48,9 @@ def make_clipper(level: ClipLevel, mode: Mode, shapes: Sequence[Shape]) -> Clipp
 
 
 class Unclipped(Clipper):
-    def plan(self, measured: Measured, state: Sequence[Tensor]) -> Plan:
+    def plan(
+        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
+    ) -> Plan:
         level = ops.cast(math.inf, measured.dtype)
         return Plan(NoClipping(measured.whole, level), _is_finite(measured), level)
 
@@ -55,7 +60,9 @@ class FixedClipper(Clipper):
     level: float
     mode: Mode
 
-    def plan(self, measured: Measured, state: Sequence[Tensor]) -> Plan:
+    def plan(
+        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
+    ) -> Plan:
         level = ops.cast(self.level, measured.dtype)
         clipping = NormClipping(measured.norms(self.mode), level)
         return Plan(clipping, _is_finite(measured), level)
@@ -65,7 +72,9 @@ class FixedClipper(Clipper):
 class CoordinateClipper(Clipper):
     level: float
 
-    def plan(self, measured: Measured, state: Sequence[Tensor]) -> Plan:
+    def plan(
+        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
+    ) -> Plan:
         level = ops.cast(self.level, measured.dtype)
         clipping = CoordinateClipping(measured, self.level)
         return Plan(clipping, _is_finite(measured), level)
@@ -78,11 +87,13 @@ class QuantileClipper(Clipper):
     variable_count: int
 
     def state_shapes(self) -> list[Shape]:
-        return _for_each_norm(tracking.QUANTILE_STATE, self.mode, self.variable_count)
+        return _for_each_norm(quantile.SHAPES, self.mode, self.variable_count)
 
-    def plan(self, measured: Measured, state: Sequence[Tensor]) -> Plan:
+    def plan(
+        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
+    ) -> Plan:
         norms = measured.norms(self.mode)
-        levels, after = tracking.quantile(
+        levels, after = quantile.follow(
             state, norms.value, self.level.quantile, self.level.factor
         )
         return _tracked_plan(measured, norms, levels, after)
@@ -94,13 +105,20 @@ class AutoClipper(Clipper):
         self._sample = Sample(shapes, mode)
 
     def state_shapes(self) -> list[Shape]:
-        return _for_each_norm(tracking.AUTO_STATE, self._mode, self._variable_count)
+        return _for_each_norm(auto_state.SHAPES, self._mode, self._variable_count)
 
-    def plan(self, measured: Measured, state: Sequence[Tensor]) -> Plan:
+    def plan(
+        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
+    ) -> Plan:
         norms = measured.norms(self._mode)
         direction = self._sample.direction(measured.gradients, norms)
-        levels, after = tracking.auto(state, norms.value, direction)
-        return _tracked_plan(measured, norms, levels, after)
+        dtype = measured.dtype
+        levels, gain, after = auto.follow(
+            state, norms.value, direction, receiver, dtype
+        )
+        if receiver.stride is not None:
+            levels = auto.shorten(levels, receiver.stride, self._mode, dtype)
+        return _tracked_plan(measured, norms, levels, after, gain)
 
 
 def _is_finite(measured: Measured) -> Tensor:
@@ -112,8 +130,12 @@ def _for_each_norm(shapes: Sequence[Shape], mode: Mode, count: int) -> list[Shap
 
 
 def _tracked_plan(
-    measured: Measured, norms: Norms, levels: Tensor, after: Sequence[Tensor]
+    measured: Measured,
+    norms: Norms,
+    levels: Tensor,
+    after: Sequence[Tensor],
+    gain: Tensor | None = None,
 ) -> Plan:
     # Levels for each variable are reported as the global norm that they allow.
     overall = ops.sqrt(ops.total(levels**2)) if len(levels.shape) else levels
-    return Plan(NormClipping(norms, levels), _is_finite(measured), overall, after)
+    return Plan(NormClipping(norms, levels, gain), _is_finite(measured), overall, after)

@@ -47,15 +47,18 @@ class Plan:
 class NormClipping:
     """clip(g, level) = min(1, level / |g|) * g, as `g * unit * factor`.
 
-    It takes two multiplications because `level / |g|` can underflow.
+    It takes two multiplications because `level / |g|` can underflow. A `gain`
+    multiplies the result, at no cost.
     """
 
     bound: float | None = None
 
-    def __init__(self, norms: Norms, level: Tensor) -> None:
+    def __init__(self, norms: Norms, level: Tensor, gain: Tensor | None = None) -> None:
         exceeds = norms.scaled > level * norms.unit
         self.unit = norms.unit
         self.factor = ops.where(exceeds, level / norms.scaled, 1 / norms.unit)
+        if gain is not None:
+            self.factor = self.factor * gain
         # A level of 0 belongs to an automatic level that is still observing.
         self.clipped = ops.some(exceeds & (level > 0))
         self.squares = (norms.parts * self.factor) ** 2

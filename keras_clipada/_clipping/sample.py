@@ -7,7 +7,7 @@ from keras_clipada._backends import ops
 from keras_clipada._clipping.norms import Norms
 from keras_clipada._types import Mode, Tensor
 
-SIZE = 32
+SIZE = 24
 
 
 class Sample:

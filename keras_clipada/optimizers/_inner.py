@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Hashable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import keras
 
@@ -10,6 +10,7 @@ from keras_clipada._backends import internals, ops
 from keras_clipada._backends.protocol import Runner
 from keras_clipada._clipping.norms import Measured
 from keras_clipada._clipping.plans import Clipping
+from keras_clipada._clipping.receiver import Receiver, Stride
 from keras_clipada._types import Gradients, Tensor, Variable
 from keras_clipada.optimizers._state import dtype_of
 from keras_clipada.optimizers._step import Update, Updater
@@ -17,6 +18,15 @@ from keras_clipada.optimizers._step import Update, Updater
 # These are linear in a row's entries, or square them, and write by adding. So a row's
 # sum with zeros in its repeats gives the dense result, at the cost of those rows alone.
 _TAKE_ROWS = (keras.optimizers.SGD, keras.optimizers.Adagrad)
+# These take about the same steps when all gradients are multiplied by one number.
+_SCALE_FREE = tuple(
+    getattr(keras.optimizers, name)
+    for name in (
+        *("Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "Lamb", "Lion"),
+        *("Muon", "Nadam", "RMSprop", "ScheduleFreeAdamW"),
+    )
+    if hasattr(keras.optimizers, name)
+)
 
 
 @dataclass(frozen=True)
@@ -80,9 +90,13 @@ class Inner:
 
 @dataclass(frozen=True)
 class InnerUpdater(Updater):
-    """Calls the optimizer's whole `apply`: its rate, decay, EMA and constraints."""
+    """Calls the optimizer's whole `apply`: its rate, decay, EMA and constraints.
+
+    `updates` counts those that it has taken through the wrapper.
+    """
 
     inner: Inner
+    updates: Variable
 
     def keeps_rows(self) -> Container[int]:
         return {
@@ -94,6 +108,18 @@ class InnerUpdater(Updater):
 
     def settings(self) -> Hashable:
         return tuple(map(internals.settings, internals.family(self.inner.optimizer)))
+
+    def receiver(self, rate: Tensor | None) -> Receiver:
+        inner = self.inner
+
+        def is_trained() -> Tensor:
+            return ops.read(inner.batch_count()) > ops.read(self.updates) * inner.steps
+
+        if all(isinstance(group, _SCALE_FREE) for group in inner.groups):
+            return Receiver(ceiling=1.0, is_trained=is_trained)
+        if sgds := [g for g in inner.groups if isinstance(g, keras.optimizers.SGD)]:
+            return Receiver(stride=Stride(lambda: _top_rate(sgds), inner.variables))
+        return Receiver()
 
     def prepare(
         self, measured: Measured, clipping: Clipping, rate: Tensor | None
@@ -111,3 +137,11 @@ class InnerUpdater(Updater):
             inner.apply(clipped, times=inner.steps)
 
         return Update(apply, clipping.largest_square)
+
+
+def _top_rate(sgds: list[keras.optimizers.SGD]) -> Tensor:
+    """Return how far a gradient of norm 1 can move the weights, with its momentum."""
+    rates = [
+        ops.as_gradient(sgd.learning_rate) / max(1 - sgd.momentum, 1e-3) for sgd in sgds
+    ]
+    return reduce(ops.maximum, rates)

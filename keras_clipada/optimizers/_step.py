@@ -10,6 +10,7 @@ from keras_clipada._backends.protocol import Action, Runner
 from keras_clipada._clipping.clippers import Clipper
 from keras_clipada._clipping.norms import Measured
 from keras_clipada._clipping.plans import Clipping
+from keras_clipada._clipping.receiver import Receiver
 from keras_clipada._types import Gradients, Tensor, Variable
 from keras_clipada.optimizers._record import Record
 from keras_clipada.optimizers._state import ClipperState, dtype_of
@@ -39,6 +40,10 @@ class Updater(Protocol):
     def settings(self) -> Hashable:
         """Return the Python values which, when they change, need a new trace."""
         return ()
+
+    def receiver(self, rate: Tensor | None) -> Receiver:
+        """Say how the size of a gradient affects the step."""
+        return Receiver()
 
     def prepare(
         self, measured: Measured, clipping: Clipping, rate: Tensor | None
@@ -80,7 +85,8 @@ class Step:
 
         def on_full_window(mean: Gradients, rate: Tensor | None) -> None:
             measured = Measured(mean, state.dtype, self.left_out)  # 3. measure
-            plan = self.clipper.plan(measured, state.read())  # 4. plan
+            receiver = updater.receiver(rate)
+            plan = self.clipper.plan(measured, state.read(), receiver)  # 4. plan
             update = updater.prepare(measured, plan.clipping, rate)
 
             def unless_skipped() -> None:

@@ -10,6 +10,7 @@ from keras_clipada._backends.fused import FusedUpdate
 from keras_clipada._backends.protocol import Runner
 from keras_clipada._clipping.norms import Measured
 from keras_clipada._clipping.plans import Clipping
+from keras_clipada._clipping.receiver import Receiver, Stride
 from keras_clipada._types import Tensor
 from keras_clipada.optimizers._averages import average_weights
 from keras_clipada.optimizers._descent import Descent, Shared
@@ -39,6 +40,12 @@ class RuleUpdater(Updater):
     def settings(self) -> Hashable:
         optimizer = self.optimizer
         return self.decay, optimizer.ema_momentum, optimizer.ema_overwrite_frequency
+
+    def receiver(self, rate: Tensor | None) -> Receiver:
+        rule, variables = self.descent.rule, self.descent.weights.variables
+        if rule.accumulator_mode is None or rule.eta == 0:
+            return Receiver(stride=Stride(lambda: rate, variables))
+        return Receiver(ceiling=max(rule.b0, 1.0))
 
     def prepare(
         self, measured: Measured, clipping: Clipping, rate: Tensor | None

@@ -215,7 +215,9 @@ class ClipRAdaGradD(BaseOptimizer):
     Args:
         learning_rate: The paper's gamma: a number or a Keras schedule.
         clip_level: The paper's lambda: a positive number, `"auto"`, a
-            `QuantileClipLevel`, or `None` for no clipping.
+            `QuantileClipLevel`, or `None` for no clipping. `"auto"` follows the median
+            norm. While that is above both 1 and `b0`, it also scales c down to that
+            size. For `ClipSGD` it bounds the step instead.
         clip_mode: What one norm covers: `"global"` (all variables), `"variable"`
             or `"coordinate"`.
         eta: The weight of each squared gradient in b^2: a number >= 0, or

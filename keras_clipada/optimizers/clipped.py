@@ -42,7 +42,8 @@ class Clipped(GuardedOptimizer, WrappingOptimizer):
             clip. If it has trained, it keeps its state. The groups of a
             `MultiOptimizer` share one norm and one decision to skip.
         clip_level: A positive number, `"auto"`, a `QuantileClipLevel`, or `None` to
-            skip non-finite gradients without clipping.
+            skip non-finite gradients without clipping. `"auto"` also scales large
+            gradients down for Keras' adaptive optimizers, and bounds a step of `SGD`.
         clip_mode: What one norm covers: `"global"` (all variables), `"variable"`
             or `"coordinate"`.
         skip_nonfinite: Whether a gradient with a NaN or an infinity skips the update
@@ -147,4 +148,5 @@ class Clipped(GuardedOptimizer, WrappingOptimizer):
     def _take_step(self, gradients: Gradients) -> None:
         inner = Inner(self.inner_optimizer, self._runner, self._step.left_out)
         window = InnerWindow(inner) if inner.steps > 1 else single_batch
-        self._step.take(gradients, None, window, InnerUpdater(inner))
+        updater = InnerUpdater(inner, self._record.counters.updates)
+        self._step.take(gradients, None, window, updater)
