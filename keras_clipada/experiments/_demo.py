@@ -12,6 +12,7 @@ import numpy as np
 
 from keras_clipada import ClipAdam, ClipRAdaGradD, WarmupLinearDecay
 from keras_clipada._extras import require
+from keras_clipada.experiments._demo_levels import compare_levels
 
 # The first half of the seeds picks each optimizer's settings; the second is reported.
 _SEEDS = 200
@@ -51,7 +52,7 @@ class _Outcome(NamedTuple):
 
 
 def demo(out: Path) -> None:
-    """Print the comparison, and save its plot in `out`."""
+    """Print the comparisons, and save its plot in `out`."""
     figures = require("matplotlib.figure")
     out.mkdir(parents=True, exist_ok=True)
     data = _make_data()
@@ -76,7 +77,8 @@ def demo(out: Path) -> None:
     figure = figures.Figure(figsize=(10, 4), layout="constrained")
     _plot(figure, outcomes)
     figure.savefig(out / "demo.png", dpi=110)
-    print(f"\nSaved {out / 'demo.png'}")
+    print(f"\nSaved {out / 'demo.png'}\n")
+    compare_levels()
 
 
 def _make_data() -> _Data:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import once, only_on
 
-from keras_clipada.experiments import _counterexample, _demo, _quadratic
+from keras_clipada.experiments import _counterexample, _demo, _demo_levels, _quadratic
 from keras_clipada.experiments._cli import main
 
 
@@ -72,13 +72,28 @@ def test_the_demo_shows_what_clipping_and_skipping_do(tmp_path, capsys, monkeypa
         for name in ("Keras Adam", "ClipAdam")
     }
     monkeypatch.setattr(_demo, "_METHODS", methods)
+    monkeypatch.setattr(_demo_levels, "_SEEDS", 1)
+    monkeypatch.setattr(_demo_levels, "_STEPS", 100)
     assert main(["demo", "--out", str(tmp_path)]) == 0
+    tuned, levels = capsys.readouterr().out.split("demo.png")
     rows = {
         line[:24].strip(): [float(cell) for cell in line[24:].split()[:3]]
-        for line in capsys.readouterr().out.splitlines()
+        for line in tuned.splitlines()
         if line.startswith(tuple(methods))
     }
+    assert 'ClipAdam(clip_level="auto")' in levels
     assert rows["ClipAdam"][1] < rows["Keras Adam"][1] / 2
     assert np.isnan(rows["Keras Adam"][2])
     assert np.isfinite(rows["ClipAdam"][2])
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+@only_on("jax")
+def test_the_demo_s_two_tasks_need_different_levels(capsys, monkeypatch):
+    monkeypatch.setattr(_demo_levels, "_LEVELS", (1, 100))
+    _demo_levels.compare_levels()
+    lines = capsys.readouterr().out.splitlines()[-3:]
+    low, high, auto = (np.array(line.split()[1:], float) for line in lines)
+    outliers, skewed = 0, 1
+    assert max(low[outliers], auto[outliers]) < high[outliers] / 2
+    assert max(high[skewed], auto[skewed]) < low[skewed] / 1.5
