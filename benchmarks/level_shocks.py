@@ -1,6 +1,7 @@
 """How "auto" takes a shock, beside a level of 1: `python benchmarks/level_shocks.py`.
 
-Each cell has three seeds. It needs `pip install ".[benchmarks]"`.
+A cell is the median over the seeds, with their range. It needs
+`pip install ".[benchmarks]"`.
 """
 
 import os
@@ -18,7 +19,7 @@ from network_tasks import CROSS_ENTROPY, adding
 import keras_clipada
 from keras_clipada import ClipAdaGrad, ClipAdam, Clipped, ClipSGD
 
-SEEDS = 3
+SEEDS, UNSTABLE_SEEDS = 5, 16
 # Takes the rate and the level.
 Make = Callable[..., keras.optimizers.Optimizer]
 
@@ -73,7 +74,10 @@ def steps_after_tiny_start(level: Any) -> Iterator[float]:
 
 
 def cases() -> Iterator[tuple[str, Callable[[Any], Any]]]:
-    unstable = Trainer(adding(1.3)._replace(seeds=SEEDS, batch=32))
+    # The rule was adjusted on this case, with seeds from 100.
+    unstable = Trainer(
+        adding(1.3)._replace(seeds=UNSTABLE_SEEDS, batch=32), first_seed=200
+    )
     for name, make in ADAMS.items():
         yield (
             f"Unstable start, {name}: loss",
@@ -94,11 +98,16 @@ def cases() -> Iterator[tuple[str, Callable[[Any], Any]]]:
     yield "Tiny first gradient, ClipAdaGrad: steps", steps_after_tiny_start
 
 
+def _cell(values: list[float]) -> str:
+    return f"{np.median(values):.3g} ({min(values):.2g} to {max(values):.3g})"
+
+
 def main() -> None:
-    print('| Case | Level 1 | `"auto"` |\n|---|---|---|')
+    print('| Case | Level 1 | `"auto"` | Ratio |\n|---|---|---|---|')
     for title, run in cases():
-        cells = (", ".join(f"{x:.3g}" for x in run(level)) for level in (1.0, "auto"))
-        print(f"| {title} | {' | '.join(cells)} |", flush=True)
+        fixed, auto = (list(run(level)) for level in (1.0, "auto"))
+        ratio = np.median(auto) / np.median(fixed)
+        print(f"| {title} | {_cell(fixed)} | {_cell(auto)} | {ratio:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -26,13 +26,12 @@ class Trainer:
     """The model's part of a step, which is compiled once for all contenders.
 
     A seed fixes the first weights and the batches, so contenders can be compared
-    seed by seed.
+    seed by seed. The rule behind "auto" was chosen with seeds below 100.
     """
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, first_seed: int = 100) -> None:
         self.task, starts = task, []
-        # The rule behind "auto" was chosen with other seeds.
-        seeds = range(100, 100 + task.seeds)
+        seeds = range(first_seed, first_seed + task.seeds)
         for seed in seeds:
             keras.utils.set_random_seed(seed)
             model = task.model()
