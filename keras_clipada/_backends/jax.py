@@ -56,6 +56,10 @@ def concatenate(parts: list[Tensor]) -> Tensor:
     return jnp.concatenate(parts, -1)
 
 
+def row_ranges(x: Tensor) -> tuple[Tensor, Tensor]:
+    return jnp.min(x, axis=-1), jnp.max(x, axis=-1)
+
+
 def row_totals(x: Tensor) -> Tensor:
     return jnp.sum(x, axis=-1)
 

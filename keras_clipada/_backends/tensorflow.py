@@ -57,6 +57,10 @@ def concatenate(parts: list[Tensor]) -> Tensor:
     return tf.concat(parts, -1)
 
 
+def row_ranges(x: Tensor) -> tuple[Tensor, Tensor]:
+    return tf.reduce_min(x, axis=-1), tf.reduce_max(x, axis=-1)
+
+
 def row_totals(x: Tensor) -> Tensor:
     return tf.reduce_sum(x, axis=-1)
 

@@ -51,6 +51,10 @@ def concatenate(parts: list[Tensor]) -> Tensor:
     return torch.cat(parts, -1)
 
 
+def row_ranges(x: torch.Tensor) -> tuple[Tensor, Tensor]:
+    return torch.aminmax(x, dim=-1)
+
+
 def row_totals(x: torch.Tensor) -> Tensor:
     return x.sum(-1)
 

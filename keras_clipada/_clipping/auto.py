@@ -6,7 +6,6 @@ with `benchmarks/networks.py` and `benchmarks/levels.py`.
 
 import math
 from collections.abc import Sequence
-from functools import reduce
 
 import numpy as np
 
@@ -100,18 +99,14 @@ def _track(state: AutoState, norm: Tensor) -> tuple[Tensor, AutoState]:
     """
     t = state.seen + 1
     recent = ops.concatenate([norm[..., None], state.recent])
-    each = [recent[..., i] for i in range(auto_state.RECENT + 1)]
-    a, b, c = each[:_FIRST_NORMS]
-    first = _between(a, ops.minimum(b, c), ops.maximum(b, c))
-    later = _between(
-        state.typical, reduce(ops.minimum, each), reduce(ops.maximum, each)
-    )
-    typical = ops.where(
-        t > _FIRST_NORMS, later, ops.where(t < _FIRST_NORMS, 0.0, first)
-    )
+    has_begun = t > _FIRST_NORMS
+    # At the third norm, this is the median of three.
+    first = _within(norm, state.recent[..., : _FIRST_NORMS - 1])
+    first = ops.where(t < _FIRST_NORMS, 0.0, first)
+    typical = ops.where(has_begun, _within(state.typical, recent), first)
 
     pace = ops.maximum(1 / ops.sqrt(t), _SLOWEST_PACE) / 2
-    move = ops.where(t > _FIRST_NORMS, ops.where(norm > typical, pace, -pace), 0.0)
+    move = ops.where(has_begun, ops.where(norm > typical, pace, -pace), 0.0)
     return typical, state._replace(
         seen=t,
         typical=typical * ops.exp(move),
@@ -132,7 +127,8 @@ def _fit_under(ceiling: Tensor, typical: Tensor, fall: Tensor) -> tuple[Tensor, 
     return base, ceiling / ops.maximum(ops.largest(base), ceiling)
 
 
-def _between(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+def _within(x: Tensor, norms: Tensor) -> Tensor:
+    low, high = ops.row_ranges(norms)
     return ops.minimum(ops.maximum(x, low), high)
 
 
