@@ -69,7 +69,7 @@ def regrets(results: Results, names: Sequence[str]) -> str:
         level = ends[0].split()[-1].replace("clipping", "none")
         title = f"{case[0]}, {SCHEDULES[case[1]]}"
         cells = (cell(results.regret(*case, name)) for name in names)
-        return [title, f"{level}: {best:.3g} to {worst:.3g}", *cells]
+        return [title, f"{level}: {best:.4g} to {worst:.4g}", *cells]
 
     rows = []
     for title, is_held_out in (("chosen on", False), ("held out", True)):
