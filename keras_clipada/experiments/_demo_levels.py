@@ -55,7 +55,9 @@ def _errors(optimizer: keras.optimizers.Optimizer) -> list[float]:
         model.set_weights([rng.normal(size=w.shape) / 4 for w in model.weights])
         optimizer.set_weights(fresh)
         model.fit(x, y, _BATCH, shuffle=False, verbose=0)
-        return np.mean((model.predict_on_batch(x) - truth) ** 2) / np.var(truth)
+        # Keras 3.16's `predict_on_batch` fails on JAX with `steps_per_execution`.
+        predicted = keras.ops.convert_to_numpy(model(x))
+        return np.mean((predicted - truth) ** 2) / np.var(truth)
 
     return [
         float(np.median([error(noise, seed) for seed in range(_SEEDS)]))
