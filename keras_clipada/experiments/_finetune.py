@@ -8,11 +8,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from keras_clipada.experiments import _albert, _glue, _results, _training
-from keras_clipada.experiments._batches import Split
+from keras_clipada.experiments import _albert, _glue, _results
 from keras_clipada.experiments._settings import Settings
+from keras_clipada.experiments._training import Trainer
 
-Train = Callable[[Settings, int, tuple[Split, Split]], tuple[Any, Any]]
+Train = Callable[[Trainer, int], tuple[Any, Any]]
 
 
 def finetune(
@@ -20,11 +20,9 @@ def finetune(
 ) -> None:
     """Do the runs that `out` lacks, and print the last score of each."""
 
-    def train(settings: Settings, seed: int, splits: tuple[Split, Split]) -> Any:
-        every = settings.validate_every
-        return _training.train(
-            settings, seed, splits, lambda last: {*range(every, last, every), last}
-        )
+    def train(trainer: Trainer, seed: int) -> Any:
+        every = trainer.settings.validate_every
+        return trainer.train(seed, lambda last: {*range(every, last, every), last})
 
     for run in runs(studies, seeds, out, data_dir, train):
         last = run.curve[-1]
@@ -53,13 +51,14 @@ def runs(
     described = [asdict(settings) | other_settings for settings in studies]
     out.mkdir(parents=True, exist_ok=True)
     finished = [_results.finished(settings, out) for settings in described]
+    trainers = [Trainer(settings, (training, validation)) for settings in studies]
 
     for seed in seeds:
-        for settings, known, done in zip(studies, described, finished, strict=True):
+        for trainer, known, done in zip(trainers, described, finished, strict=True):
             state = "finished earlier" if seed in done else "training"
-            print(f"{settings.task}, {settings.optimizer}, seed {seed}: {state}")
+            print(f"{known['task']}, {known['optimizer']}, seed {seed}: {state}")
             if seed not in done:
-                curve, environment = train(settings, seed, (training, validation))
+                curve, environment = train(trainer, seed)
                 done[seed] = _results.Run(known, seed, curve, environment)
                 _results.write(done[seed], out)
             yield done[seed]

@@ -24,8 +24,8 @@ def noise(
     """Print the tail metrics of each seed, and save its norms and their histograms."""
     figures = require("matplotlib.figure")
 
-    def train(settings: Settings, seed: int, splits: tuple[Split, Split]) -> Any:
-        rows = _Rows(splits[0], settings.batch_size, seed)
+    def train(trainer: _training.Trainer, seed: int) -> Any:
+        rows = _Rows(trainer.splits[0], settings.batch_size, seed)
 
         def measure(model: keras.Model) -> dict[str, Any]:
             norms, full_norm = noise_norms(model, rows, samples, verbose=True)
@@ -34,7 +34,7 @@ def noise(
         def thirds(last: int) -> set[int]:
             return {round(last * k / 3) for k in range(4)}
 
-        return _training.train(settings, seed, splits, thirds, measure)
+        return trainer.train(seed, thirds, measure)
 
     # In a folder of their own, these do not pass for runs of `finetune`.
     folder = out / "noise"

@@ -1,4 +1,4 @@
-"""One fine-tuning run, measured at chosen steps."""
+"""Fine-tuning runs, measured at chosen steps."""
 
 import contextlib
 import math
@@ -20,50 +20,73 @@ _VALIDATION_BATCH = 16
 Point = dict[str, Any]
 
 
-def train(
-    settings: Settings,
-    seed: int,
-    splits: tuple[Split, Split],
-    measured_at: Callable[[int], Collection[int]],
-    measure: Callable[[keras.Model], Point] = lambda model: {},
-) -> tuple[list[Point], dict[str, Any]]:
-    """Return a curve of validation scores, and what the run was made on.
+class Trainer:
+    """Trains one seed after another, in a model that is compiled once.
 
-    `measured_at` maps the number of steps to those that get a point, where 0 is the
-    start. `measure` adds to each point.
+    On an accelerator, compiling takes far longer than an epoch.
     """
-    start = time.monotonic()
-    keras.backend.clear_session()
-    keras.utils.set_random_seed(seed)
-    with _all_devices() as devices:
-        # The order has a generator of its own, so all optimizers see the same batches.
-        rng = np.random.default_rng(seed)
-        batches = [
-            batch
-            for _ in range(settings.epochs)
-            for batch in splits[0].batches(
-                settings.batch_size, rng, settings.by_length, devices
+
+    def __init__(self, settings: Settings, splits: tuple[Split, Split]) -> None:
+        self.settings, self.splits = settings, splits
+        self._model: keras.Model | None = None
+
+    def train(
+        self,
+        seed: int,
+        measured_at: Callable[[int], Collection[int]],
+        measure: Callable[[keras.Model], Point] = lambda model: {},
+    ) -> tuple[list[Point], dict[str, Any]]:
+        """Return a curve of validation scores, and what the run was made on.
+
+        `measured_at` maps the number of steps to those that get a point, where 0 is
+        the start. `measure` adds to each point.
+        """
+        start, settings = time.monotonic(), self.settings
+        with _all_devices() as devices:
+            # The order has its own generator, so all optimizers see the same batches.
+            rng = np.random.default_rng(seed)
+            batches = [
+                batch
+                for _ in range(settings.epochs)
+                for batch in self.splits[0].batches(
+                    settings.batch_size, rng, settings.by_length, devices
+                )
+            ]
+            validation = self.splits[1].batches(_VALIDATION_BATCH, devices=devices)
+            curve = _Curve(
+                measured_at(len(batches)), lambda m: score(m, validation) | measure(m)
             )
-        ]
-        validation = splits[1].batches(_VALIDATION_BATCH, devices=devices)
-        model = _albert.load_classifier(settings.preset, settings.max_length)
+            self._started(seed, len(batches)).fit(
+                stream(batches),
+                steps_per_epoch=len(batches),
+                shuffle=False,
+                callbacks=[curve],
+            )
+        packages = "keras", "keras-hub", "keras-clipada"
+        return curve.points, {
+            "backend": keras.backend.backend(),
+            "devices": devices,
+            "versions": {package: version(package) for package in packages},
+            "seconds": round(time.monotonic() - start),
+        }
+
+    def _started(self, seed: int, steps: int) -> keras.Model:
+        """Return the model, with all the state of a new one that has this seed."""
+        keras.utils.set_random_seed(seed)
+        new = _albert.load_classifier(self.settings.preset, self.settings.max_length)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(settings.make_optimizer(len(batches)), loss)
-        curve = _Curve(
-            measured_at(len(batches)), lambda m: score(m, validation) | measure(m)
-        )
-        model.fit(
-            stream(batches),
-            steps_per_epoch=len(batches),
-            shuffle=False,
-            callbacks=[curve],
-        )
-    return curve.points, {
-        "backend": keras.backend.backend(),
-        "devices": devices,
-        "versions": {p: version(p) for p in ("keras", "keras-hub", "keras-clipada")},
-        "seconds": round(time.monotonic() - start),
-    }
+        new.compile(self.settings.make_optimizer(steps), loss)
+        new.optimizer.build(new.trainable_variables)
+        if self._model is None:
+            self._model = new
+        else:
+            for variable, start in zip(_state(self._model), _state(new), strict=True):
+                variable.assign(start.value)
+        return self._model
+
+
+def _state(model: keras.Model) -> list[keras.Variable]:
+    return [*model.variables, *model.optimizer.variables]
 
 
 @contextlib.contextmanager

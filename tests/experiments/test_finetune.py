@@ -72,6 +72,27 @@ def test_optimizers_on_one_seed_share_their_start_and_their_batches(
     assert unclipped["val_loss"] == pytest.approx(adam["val_loss"], abs=1e-4)
 
 
+@pytest.mark.portable
+def test_a_study_compiles_once_and_no_seed_depends_on_the_last(
+    finetune, tmp_path, monkeypatch
+):
+    fitted, fit = [], keras.Model.fit
+
+    def watched_fit(model, *args, **kwargs):
+        fit(model, *args, **kwargs)
+        fitted.append(model.train_function)
+
+    def curve(folder, *seeds):
+        flags = ["--learning-rate", "0.01", "--clip-level", "auto", "--max-length", "8"]
+        out = tmp_path / folder
+        assert finetune("cola", *flags, "--out", str(out), "--seeds", *seeds) == 0
+        return json.loads((out / "cola-ClipAdam-seed1.json").read_text())["curve"]
+
+    monkeypatch.setattr(keras.Model, "fit", watched_fit)
+    assert curve("second", "0", "1") == curve("alone", "1")
+    assert fitted[0] is fitted[1]
+
+
 @once
 def test_every_validation_row_is_scored(preset, glue):
     examples = _glue.load("cola", "validation", glue)
