@@ -106,7 +106,10 @@ def _add_plot(commands: Any) -> None:
     summary = "Compare finished runs of finetune."
     parser = _command(commands, "plot", summary, "one figure a task")
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
-    parser.set_defaults(run=lambda args: _plot.plot(args.folders, args.out))
+    parser.add_argument(
+        "--optimizer", nargs="+", metavar="NAME", help="show only these (default: all)"
+    )
+    parser.set_defaults(run=lambda a: _plot.plot(a.folders, a.out, a.optimizer))
 
 
 _OPTIMIZER_FLAGS: dict[str, dict[str, Any]] = {

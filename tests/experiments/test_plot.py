@@ -3,9 +3,11 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+import scipy.stats
 
-from keras_clipada.experiments import _plot, _results
+from keras_clipada.experiments import _plot, _results, _spread
 from keras_clipada.experiments._cli import main
 
 
@@ -18,9 +20,9 @@ def write(folder, seed, loss, optimizer="Adam", **settings):
 
 @pytest.fixture
 def plot(tmp_path, capsys):
-    def run(*folders):
+    def run(*folders, flags=()):
         paths = [str(tmp_path / folder) for folder in folders]
-        status = main(["plot", *paths, "--out", str(tmp_path / "out")])
+        status = main(["plot", *paths, "--out", str(tmp_path / "out"), *flags])
         return status, " ".join("".join(capsys.readouterr()).split())
 
     return run
@@ -40,6 +42,34 @@ def test_seeds_from_two_machines_are_one_study(plot, tmp_path):
 @pytest.mark.parametrize(("n", "confidence"), [(3, 0.75), (5, 0.9375), (6, 0.96875)])
 def test_few_seeds_give_their_range_and_its_true_confidence(n, confidence):
     assert _plot.median_interval(n) == (0, confidence)
+
+
+@pytest.mark.parametrize("scale", [0.3, 1.0, 3.0])
+def test_the_test_of_spread_is_scipy_s_exact_one(scale):
+    rng = np.random.default_rng(0)
+    own, other = 9 + scale * rng.normal(size=6), 5 + rng.normal(size=8)
+    deviations = [abs(x - np.median(x)) for x in (own, other)]
+    exact = scipy.stats.permutation_test(
+        deviations, lambda a, b: a.mean() - b.mean(), alternative="less"
+    )
+    expected = *map(np.mean, deviations), exact.pvalue
+    assert _spread.compare(own, other) == pytest.approx(expected, abs=0.015)
+
+
+def test_chosen_optimizers_are_compared_with_adam(plot, tmp_path):
+    for seed, loss in enumerate([0.1, 0.2, 0.3, 0.5, None]):
+        write(tmp_path / "a", seed, loss)
+        write(tmp_path / "a", seed, 0.4, optimizer="ClipAdam")
+        write(tmp_path / "a", seed, 0.4, optimizer="ClipSGD")
+    status, output = plot("a", flags=["--optimizer", "adam", "ClipAdam"])
+    assert status == 0
+    assert "0.0000 from its median with ClipAdam, and 0.1400 with Adam" in output
+    # Six of the ten deviations are 0, and ClipAdam has five of those.
+    assert float(output.split("p = ")[1][:6]) == pytest.approx(6 / 252, abs=0.005)
+    assert "ClipSGD" not in output
+    status, output = plot("a", flags=["--optimizer", "Lion"])
+    assert status == 2
+    assert "They have: Adam, ClipAdam, ClipSGD" in output
 
 
 def test_a_diverged_run_counts_as_the_worst(plot, tmp_path):
