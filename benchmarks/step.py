@@ -19,6 +19,7 @@ _PAIRS = ["ClipAdam", "Keras Adam", "ClipRAdaGradD", "Keras Adagrad"]
 # A title, and the arguments of each process.
 PARTS = {
     "albert": ("ALBERT's shapes, ms", [[]]),
+    "large": ("BERT's shapes, ms", [[]]),
     "wrapped": (
         "`Clipped` beside `global_clipnorm` on ALBERT's shapes, ms",
         [["Adam"], ["Lion"], ["Lamb"], ["Nesterov SGD"]],
@@ -104,10 +105,10 @@ def main() -> None:
     args = parser.parse_args()
     for part in args.parts:
         results = {backend: measure(part, backend) for backend in args.backends}
-        if part == "albert":
+        if part in ("albert", "large"):
             results = {backend: with_limits(t) for backend, t in results.items()}
-            if args.chart:
-                draw_chart(results, args.chart)
+        if part == "albert" and args.chart:
+            draw_chart(results, args.chart)
         print_table(PARTS[part][0], results)
 
 

@@ -57,6 +57,10 @@ def albert(*names: str) -> Results:
     return interleaved(_steps("albert", list(names or CONTENDERS)), 60)
 
 
+def large() -> Results:
+    return interleaved(_steps("bert", list(CONTENDERS)), 15)
+
+
 def wrapped(name: str) -> Results:
     shapes = SHAPES["albert"]
     gradients = draw(shapes)
