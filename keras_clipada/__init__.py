@@ -3,7 +3,7 @@
 # First, so that a missing backend is reported with its install command.
 from keras_clipada import _backends as _backends
 from keras_clipada import theory
-from keras_clipada._clipping.levels import QuantileClipLevel
+from keras_clipada._clipping.levels import QuantileClipLevel, RelativeClipLevel
 from keras_clipada.diagnostics.monitor import ClipMonitor
 from keras_clipada.diagnostics.noise import gradient_noise
 from keras_clipada.diagnostics.tails import tail_metrics
@@ -26,6 +26,7 @@ from keras_clipada.optimizers.adam import (
     RAdamD,
 )
 from keras_clipada.optimizers.clipped import Clipped
+from keras_clipada.optimizers.multipliers import layerwise_decay
 from keras_clipada.optimizers.sgd import ClipSGD
 from keras_clipada.schedules import WarmupLinearDecay
 
@@ -48,8 +49,10 @@ __all__ = [
     "RAdaGrad",
     "RAdaGradD",
     "RAdamD",
+    "RelativeClipLevel",
     "WarmupLinearDecay",
     "gradient_noise",
+    "layerwise_decay",
     "tail_metrics",
     "theory",
 ]

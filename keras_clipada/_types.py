@@ -1,8 +1,9 @@
 """What the package needs of a tensor and a variable, whichever backend made them."""
 
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 Mode: TypeAlias = Literal["global", "variable", "coordinate"]
+ClipMode: TypeAlias = Literal[Mode, "unit"]
 JitCompile: TypeAlias = bool | Literal["auto"]
 Shape: TypeAlias = tuple[int, ...]
 
@@ -53,3 +54,15 @@ class Variable(Protocol):
 Operand: TypeAlias = Tensor | float
 # One for each of the optimizer's variables, in build order.
 Gradients: TypeAlias = list[Tensor | None]
+
+
+class Dials(NamedTuple):
+    """The numbers that may differ from batch to batch, read before the compiled part.
+
+    `decay` and `level` are None unless they come from a variable or a schedule, and
+    `rate` is None where an inner optimizer has it.
+    """
+
+    rate: Tensor | None = None
+    decay: Tensor | None = None
+    level: Tensor | None = None

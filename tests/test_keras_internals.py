@@ -28,6 +28,7 @@ ATTRIBUTES = [
     "_model_variables_moving_average",
     "_trainable_variables_indices",
     "_variables",
+    "_tracker",
     "_learning_rate",
     "_exclude_from_weight_decay",
     "_exclude_from_weight_decay_pattern",

@@ -2,36 +2,47 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from keras_clipada._types import Gradients, Tensor, Variable
+from keras_clipada._types import Gradients, Operand, Tensor, Variable
+
+
+class Clip(NamedTuple):
+    """c = clamp(g * unit * factor, -bound, bound). What is None is left out.
+
+    `unit` and `factor` are scalars, or hold one value a variable. `factor` can also be
+    a list with a vector for each variable, which runs along its last axis.
+    """
+
+    gradients: Gradients
+    unit: Tensor | None = None
+    factor: Tensor | Gradients | None = None
+    bound: Operand | None = None
 
 
 @dataclass(frozen=True)
 class FusedUpdate:
     """What `update_step` would do to all variables. Sequences are in build order.
 
-    For each variable `x` that has a gradient `g`:
+    For each variable `x` that has a clipped gradient `c` and the multiplier `k`:
 
-        x = x * (1 - shrinkage)                       # if it is decayed
-        c = clamp(g * unit * factor, -bound, bound)
+        x = x * (1 - k * shrinkage)                   # if it is decayed
         m = m + (1 - beta_1) * (c - m)                # m = c where there is no slot
         S = S + weight * c^2 - forget * S             # if S is a slot
-        x = x - rate * m / (sqrt(floor + S) + epsilon)   # x - rate * m if it is not
+        x = x - k * rate * m / (sqrt(floor + S) + epsilon)   # no division if it is not
 
-    `unit`, `factor` and `rate` are scalars, or hold one value a variable.
+    `rate` is a scalar, or holds one value a variable where S is not a slot.
     `is_adam` says that m and S are slots, `weight` is `forget`, `floor` is 0 and
     nothing is delayed.
     """
 
     variables: list[Variable]
-    gradients: Gradients
+    clip: Clip
     momentums: list[Variable | None]
     accumulators: list[Variable | None]
+    multipliers: Sequence[float]
     decayed: Sequence[bool]
     shrinkage: Tensor
-    unit: Tensor
-    factor: Tensor
-    bound: float | None
     rate: Tensor
     weight: Tensor
     floor: Tensor

@@ -4,7 +4,8 @@ Keras' private names are used in this folder only. `tests/test_keras_internals.p
 lists them.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import keras
@@ -43,6 +44,11 @@ def in_build_order(
     return ordered
 
 
+def path(variable: Variable) -> str:
+    """Return a Keras variable's path, or the name of one of TensorFlow's own."""
+    return getattr(variable, "path", variable.name)
+
+
 def is_overwritten(variable: Variable) -> bool:
     """Say whether its "gradient" is its next value, as for a float8 layer's scale."""
     return getattr(variable, "overwrite_with_gradient", False)
@@ -65,6 +71,33 @@ def update_averages(optimizer: Optimizer) -> list[Variable | None]:
 
 def is_decayed(optimizer: Optimizer, variable: Variable) -> bool:
     return optimizer._use_weight_decay(variable)
+
+
+def forget_variable(optimizer: Optimizer, variable: Any) -> None:
+    """Take a variable out of the state of an optimizer, and of any that it holds."""
+    for member in family(optimizer):
+        member._tracker.untrack(variable)
+
+
+def keep_decay_last(optimizer: Optimizer) -> None:
+    """Put a `weight_decay` variable last in the state, whenever it was assigned."""
+    for member in family(optimizer):
+        if isinstance(decay := vars(member).get("weight_decay"), keras.Variable):
+            member._tracker.untrack(decay)
+            member._tracker.track(decay)
+
+
+@contextmanager
+def plain_decay(optimizer: Optimizer) -> Iterator[None]:
+    """Show a `weight_decay` variable as its value, since Keras cannot save one."""
+    attributes = vars(optimizer)
+    decay = attributes["weight_decay"]
+    if isinstance(decay, keras.Variable):
+        attributes["weight_decay"] = float(decay.numpy())
+    try:
+        yield
+    finally:
+        attributes["weight_decay"] = decay
 
 
 def exclusions(
@@ -109,10 +142,12 @@ def settings(optimizer: Optimizer) -> Hashable:
     rate = optimizer._learning_rate
     schedule = keras.optimizers.schedules.LearningRateSchedule
     now = rate() if callable(rate) and not isinstance(rate, schedule) else None
+    is_variable = isinstance(optimizer.weight_decay, keras.Variable)
     patterns, listed = exclusions(optimizer, model_variables(optimizer))
     return (
         *plain,
         now if isinstance(now, float) else rate if callable(rate) else None,
+        id(optimizer.weight_decay) if is_variable else None,
         *patterns,
         *map(id, listed),
     )
@@ -132,4 +167,5 @@ def serialize(optimizer: Optimizer) -> dict[str, Any]:
             node = node | {"module": "keras.optimizers", "registered_name": None}
         return {key: public(value) for key, value in node.items()}
 
-    return public(keras.saving.serialize_keras_object(optimizer))
+    with plain_decay(optimizer):
+        return public(keras.saving.serialize_keras_object(optimizer))

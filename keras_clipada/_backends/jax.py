@@ -52,6 +52,14 @@ def sum_of_squares(x: Tensor) -> Tensor:
     return jnp.sum(x * x)
 
 
+def column_squares(x: Tensor) -> Tensor:
+    return jnp.sum(x * x, axis=range(len(x.shape) - 1))
+
+
+def split(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    return jnp.split(x, np.cumsum(sizes[:-1], dtype=int))
+
+
 def concatenate(parts: list[Tensor]) -> Tensor:
     return jnp.concatenate(parts, -1)
 

@@ -8,6 +8,7 @@ import keras
 
 from keras_clipada._backends.fused import FusedUpdate
 from keras_clipada._types import (
+    Dials,
     Gradients,
     JitCompile,
     Operand,
@@ -17,8 +18,8 @@ from keras_clipada._types import (
 )
 
 Action: TypeAlias = Callable[[], None]
-# Takes the summed gradients and the learning rate.
-DeviceStep: TypeAlias = Callable[[Gradients, Tensor | None], None]
+# Takes the summed gradients.
+DeviceStep: TypeAlias = Callable[[Gradients, Dials], None]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -36,11 +37,11 @@ class Runner(Protocol):
         self,
         step: DeviceStep,
         gradients: Gradients,
-        rate: Tensor | None,
+        dials: Dials,
         settings: Callable[[], Hashable],
     ) -> None:
         """Call `step` on each device, or a compiled copy with the same `settings`."""
-        step(gradients, rate)
+        step(gradients, dials)
 
     def when(self, condition: Tensor, action: Action) -> None:
         """Run `action`, which assigns to variables, if `condition` holds."""
@@ -60,7 +61,7 @@ class Backend(Protocol):
 
     # Arithmetic. `cast` also makes a tensor of numbers.
     def cast(self, x: Any, dtype: str, /) -> Tensor: ...
-    def clip(self, x: Tensor, low: float, high: float, /) -> Tensor: ...
+    def clip(self, x: Tensor, low: Operand, high: Operand, /) -> Tensor: ...
     def exp(self, x: Tensor, /) -> Tensor: ...
     def expm1(self, x: Tensor, /) -> Tensor: ...
     def isfinite(self, x: Tensor, /) -> Tensor: ...
@@ -81,6 +82,9 @@ class Backend(Protocol):
 
     # Reductions. Those on rows take the last axis, and the others all entries.
     def argmax(self, x: Tensor, /) -> Tensor: ...
+    def column_squares(self, x: Tensor, /) -> Tensor:
+        """Return the sum of squares for each index of the last axis."""
+
     def largest(self, x: Tensor, /) -> Tensor: ...
     def row_ranges(self, x: Tensor, /) -> tuple[Tensor, Tensor]: ...
     def row_totals(self, x: Tensor, /) -> Tensor: ...
@@ -88,9 +92,10 @@ class Backend(Protocol):
     def sum_of_squares(self, x: Tensor, /) -> Tensor: ...
     def total(self, x: Tensor, /) -> Tensor: ...
 
-    # Shapes. `concatenate` joins along the last axis.
+    # Shapes. `concatenate` joins along the last axis, and `split` cuts a vector.
     def concatenate(self, parts: list[Tensor], /) -> Tensor: ...
     def reshape(self, x: Tensor, shape: Shape, /) -> Tensor: ...
+    def split(self, x: Tensor, sizes: list[int], /) -> Sequence[Tensor]: ...
     def stack(self, parts: list[Tensor], /) -> Tensor: ...
     def unstacker(self, x: Tensor, /) -> Callable[[], list[Tensor]]:
         """Return a function that gives the entries of a vector, for use in a branch."""

@@ -26,6 +26,7 @@ maximum = tf.maximum
 minimum = tf.minimum
 reshape = tf.reshape
 some = tf.reduce_any
+split = tf.split
 sqrt = tf.sqrt
 stack = tf.stack
 total = tf.reduce_sum
@@ -51,6 +52,10 @@ def unstacker(x: Tensor) -> Callable[[], list[Tensor]]:
 def sum_of_squares(x: Tensor) -> Tensor:
     # One kernel, and no array of squares, where the step is not compiled.
     return 2 * tf.nn.l2_loss(x)
+
+
+def column_squares(x: Tensor) -> Tensor:
+    return tf.reduce_sum(x * x, axis=list(range(len(x.shape) - 1)))
 
 
 def concatenate(parts: list[Tensor]) -> Tensor:

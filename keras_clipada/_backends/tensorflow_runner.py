@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_clipada._backends import internals, tensorflow_inner, tensorflow_rows
 from keras_clipada._backends.protocol import Action, DeviceStep, Runner
-from keras_clipada._types import Gradients, JitCompile, Tensor, Variable
+from keras_clipada._types import Dials, Gradients, JitCompile, Tensor, Variable
 
 # `jit_compile="auto"` leaves larger models to the graph executor, because XLA's
 # compile time grows with the number of variables.
@@ -55,12 +55,12 @@ class TensorFlowRunner(Runner):
         self,
         step: DeviceStep,
         gradients: Gradients,
-        rate: Tensor | None,
+        dials: Dials,
         settings: Callable[[], Hashable],
     ) -> None:
-        def on_device(anchor: Any, gradients: Gradients, rate: Tensor | None) -> None:
+        def on_device(anchor: Any, gradients: Gradients, dials: Dials) -> None:
             if not self._compiles():
-                step(gradients, rate)
+                step(gradients, dials)
                 return
             # A trace holds one device's variables.
             key = None if anchor is None else anchor.device, settings()
@@ -68,10 +68,10 @@ class TensorFlowRunner(Runner):
                 self._compiled[key] = tf.function(
                     step, jit_compile=True, autograph=False
                 )
-            self._compiled[key](gradients, rate)
+            self._compiled[key](gradients, dials)
 
         if not tf.distribute.has_strategy():
-            on_device(None, gradients, rate)
+            on_device(None, gradients, dials)
             return
 
         # In `update`, reads and writes of every mirrored variable go to one device's
@@ -81,7 +81,7 @@ class TensorFlowRunner(Runner):
             strategy.extended.update(anchor, on_device, args, group=False)
 
         tf.__internal__.distribute.interim.maybe_merge_call(
-            on_each_device, tf.distribute.get_strategy(), gradients, rate
+            on_each_device, tf.distribute.get_strategy(), gradients, dials
         )
 
     def when(self, condition: Tensor, action: Action) -> None:

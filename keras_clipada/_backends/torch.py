@@ -18,6 +18,7 @@ from keras_clipada._types import JitCompile, Operand, Shape, Tensor, Variable
 argmax = torch.argmax
 building = nullcontext
 clip = torch.clamp
+column_squares = torch_kernels.column_squares
 exp = torch.exp
 expm1 = torch.expm1
 isfinite = torch.isfinite
@@ -26,6 +27,7 @@ maximum = torch.clamp_min
 minimum = torch.clamp_max
 reshape = torch.reshape
 some = torch.any
+split = torch.split
 sqrt = torch.sqrt
 stack = torch.stack
 sum_of_squares = torch_kernels.sum_of_squares

@@ -5,8 +5,9 @@ on a piece then costs one pass over memory, and temporaries stay small.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ class _Piece(NamedTuple):
     factor: Any
     rate: Any
     decayed: Any
+    multiplier: Any
 
 
 def sum_of_squares(x: Tensor) -> Tensor:
@@ -39,24 +41,38 @@ def sum_of_squares(x: Tensor) -> Tensor:
     return torch.stack([torch.dot(p, p) for p in flat.split(_CPU_PIECE)]).sum()
 
 
+def column_squares(x: Tensor) -> Tensor:
+    table = x.reshape(-1, x.shape[-1])
+    if table.numel() <= _CPU_PIECE or not table.is_cpu:
+        return table.square().sum(0)
+    first, *rest = table.split(max(_CPU_PIECE // 4 // table.shape[1], 1))
+    sums = first.square()
+    for piece in rest:
+        sums[: len(piece)].addcmul_(piece, piece)
+    return sums.sum(0)
+
+
 def run(update: FusedUpdate) -> bool:
     """Apply `update`, or change nothing and return False if it is an unusual one."""
-    count = len(update.variables)
+    count, clip = len(update.variables), update.clip
     divides_by_zero = update.epsilon == 0 and any(
         s is not None for s in update.accumulators
     )
-    if divides_by_zero or any(unit != 1 for unit in _numbers(update.unit)):
+    if divides_by_zero or any(unit != 1 for unit in _numbers(clip.unit)):
         return False
     wholes = [
         _Piece(x.value, g.contiguous(), _value(m), _value(s), *scalars)
         for x, g, m, s, *scalars in zip(
             update.variables,
-            update.gradients,
+            clip.gradients,
             update.momentums,
             update.accumulators,
-            _numbers(update.factor, count),
+            clip.factor
+            if isinstance(clip.factor, list)
+            else _numbers(clip.factor, count),
             _numbers(update.rate, count),
             update.decayed,
+            update.multipliers,
             strict=True,
         )
         if g is not None
@@ -70,31 +86,38 @@ def run(update: FusedUpdate) -> bool:
     shrinkage, weight, floor = map(
         float, (update.shrinkage, update.weight, update.floor)
     )
-    keep = 1 - shrinkage
-    if wholes[0].m is None and wholes[0].s is None and update.bound is None:
+    bound = None if clip.bound is None else float(clip.bound)
+    if wholes[0].m is None and wholes[0].s is None and bound is None:
         for p in wholes:
             if p.decayed:
-                p.x.mul_(keep)
-            p.x.add_(p.g, alpha=-p.rate * p.factor)
+                p.x.mul_(1 - p.multiplier * shrinkage)
+            if isinstance(p.factor, Tensor):
+                p.x.addcmul_(p.g, p.factor, value=-p.multiplier * p.rate)
+            else:
+                p.x.add_(p.g, alpha=-p.multiplier * p.rate * p.factor)
         return True
     piece = _CPU_ADAM_PIECE if update.is_adam else _CPU_PIECE
-    for batch in _batches(wholes, piece if wholes[0].x.is_cpu else _ACCELERATOR_BATCH):
-        if decayed := [p.x for p in batch if p.decayed]:
-            torch._foreach_mul_(decayed, keep)
-        _update_batch(update, batch, weight, floor)
+    limit = piece if wholes[0].x.is_cpu else _ACCELERATOR_BATCH
+    # A kernel takes one rate, so a batch has one multiplier.
+    wholes.sort(key=lambda p: p.multiplier)
+    for multiplier, alike in groupby(wholes, lambda p: p.multiplier):
+        for batch in _batches(alike, limit):
+            if decayed := [p.x for p in batch if p.decayed]:
+                torch._foreach_mul_(decayed, 1 - multiplier * shrinkage)
+            _update_batch(update, batch, weight, floor, bound)
     return True
 
 
-def _numbers(x: Tensor, count: int = -1) -> list[float]:
-    """Return a vector's entries, or a scalar `count` times."""
-    return x.reshape(-1).expand(count).tolist()
+def _numbers(x: Tensor | None, count: int = -1) -> list[float]:
+    """Return a vector's entries, or a scalar `count` times. None stands for 1."""
+    return [1.0] * count if x is None else x.reshape(-1).expand(count).tolist()
 
 
 def _value(variable: Any) -> Tensor | None:
     return None if variable is None else variable.value
 
 
-def _batches(wholes: list[_Piece], limit: int) -> Iterator[list[_Piece]]:
+def _batches(wholes: Iterable[_Piece], limit: int) -> Iterator[list[_Piece]]:
     """Cut large tensors and group small ones."""
     batch, size = [], 0
     for whole in wholes:
@@ -111,21 +134,29 @@ def _batches(wholes: list[_Piece], limit: int) -> Iterator[list[_Piece]]:
 def _cut(whole: _Piece, limit: int) -> list[_Piece]:
     if whole.x.numel() <= limit:
         return [whole]
-    count = -(-whole.x.numel() // limit)
+    # Factors along the last axis need whole rows.
+    width = whole.factor.numel() if isinstance(whole.factor, Tensor) else 1
+    shape, rows = (-1, width) if width > 1 else (-1,), max(limit // width, 1)
+    count = -(-whole.x.numel() // (rows * width))
     parts = [
-        [None] * count if t is None else t.view(-1).split(limit) for t in whole[:4]
+        [None] * count if t is None else t.view(shape).split(rows) for t in whole[:4]
     ]
     return [_Piece._make(tensors + whole[4:]) for tensors in zip(*parts, strict=True)]
 
 
 def _update_batch(
-    update: FusedUpdate, batch: list[_Piece], weight: float, floor: float
+    update: FusedUpdate,
+    batch: list[_Piece],
+    weight: float,
+    floor: float,
+    bound: float | None,
 ) -> None:
-    x, g, m, s, factors, rates, _ = (list(field) for field in zip(*batch, strict=True))
+    x, g, m, s, factors, *_ = (list(field) for field in zip(*batch, strict=True))
+    rates = [p.multiplier * p.rate for p in batch]
     c = _scaled(g, factors)
-    if update.bound is not None:
-        c = torch._foreach_clamp_max(c, update.bound)
-        torch._foreach_clamp_min_(c, -update.bound)
+    if bound is not None:
+        c = torch._foreach_clamp_max(c, bound)
+        torch._foreach_clamp_min_(c, -bound)
 
     if update.is_adam:
         # `rate` has the bias correction in it; a late step number turns PyTorch's off.
@@ -162,16 +193,19 @@ def _update_batch(
     torch._foreach_addcdiv_(x, m, b, -rates[0])
 
 
-def _scaled(gradients: list[Tensor], factors: list[float]) -> list[Tensor]:
+def _scaled(gradients: list[Tensor], factors: list[Any]) -> list[Tensor]:
     """Return the products. The caller's gradients are never written to."""
-    if all(f == 1 for f in factors):
+    is_one = [not isinstance(f, Tensor) and f == 1 for f in factors]
+    if all(is_one):
         return gradients
     if not gradients[0].is_cpu:
         return list(torch._foreach_mul(gradients, factors))
     free, products = _scratch(gradients[0].dtype, threading.get_ident()), []
-    for g, f in zip(gradients, factors, strict=True):
-        if f == 1:
+    for g, f, stays in zip(gradients, factors, is_one, strict=True):
+        if stays:
             products.append(g)
+        elif g.numel() > len(free):
+            products.append(g * f)
         else:
             products.append(torch.mul(g, f, out=free[: g.numel()].view_as(g)))
             free = free[g.numel() :]

@@ -14,7 +14,7 @@ from keras_clipada._clipping import auto_state
 from keras_clipada._clipping.auto_state import AutoState
 from keras_clipada._clipping.norms import Measured
 from keras_clipada._clipping.receiver import Receiver, Stride
-from keras_clipada._types import Mode, Tensor
+from keras_clipada._types import ClipMode, Tensor
 
 # The level starts from the median of this many norms, so no single one sets it.
 _FIRST_NORMS = 3
@@ -41,17 +41,19 @@ def follow(
     direction: Tensor,
     receiver: Receiver,
     dtype: str,
-) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-    """Return the level, a factor for all clipped gradients if any, and the next state.
+) -> tuple[Tensor, Tensor, Tensor | None, list[Tensor]]:
+    """Return the level, the usual level, any factor for all gradients, and the state.
 
-    `direction` is a sample of the entries of g / |g|.
+    The usual level is not lowered for the receiver's sake, so it tells what a spike
+    is. `direction` is a sample of the entries of g / |g|.
     """
     state = auto_state.unpack(stored)
     # This leaves room for the boost, and keeps 1 / norm a normal number.
     norm = ops.minimum(norm, float(np.finfo(dtype).max) / 1024)
     typical, after = _track(state, norm)
     raised = ops.exp(state.boost)
-    after = _test_for_bias(after, norm / (typical * raised) - 1, direction)
+    usual = typical * raised
+    after = _test_for_bias(after, norm / usual - 1, direction)
 
     gain = None
     if receiver.ceiling is not None:
@@ -66,6 +68,7 @@ def follow(
     pairs = zip(scalars, stored, strict=False)
     return (
         typical * raised,
+        usual,
         gain,
         [
             *(ops.where(is_seen, new, old) for new, old in pairs),
@@ -74,7 +77,7 @@ def follow(
     )
 
 
-def shorten(level: Tensor, stride: Stride, mode: Mode, dtype: str) -> Tensor:
+def shorten(level: Tensor, stride: Stride, mode: ClipMode, dtype: str) -> Tensor:
     """Lower a level, but not below 1, so that one step cannot wreck the weights.
 
     Without this, a long step raises the norm, which raises the level and the next step.

@@ -1,89 +1,53 @@
-"""Clippers: pure functions from the norms of an update to a plan for it."""
+"""Clippers: functions from the norms of an update to a plan for it.
 
-import math
+Those that follow the norms over time are here, and the others in `given.py`.
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, TypeAlias
 
 from keras_clipada._backends import ops
 from keras_clipada._clipping import auto, auto_state, quantile
-from keras_clipada._clipping.levels import QuantileClipLevel
-from keras_clipada._clipping.norms import Measured, Norms
-from keras_clipada._clipping.plans import (
-    CoordinateClipping,
-    NoClipping,
-    NormClipping,
-    Plan,
+from keras_clipada._clipping.given import GivenClipper, RelativeClipper, Unclipped
+from keras_clipada._clipping.levels import (
+    MovingLevel,
+    QuantileClipLevel,
+    RelativeClipLevel,
 )
+from keras_clipada._clipping.norms import Measured, Norms
+from keras_clipada._clipping.plans import Clipper, NormClipping, Plan, combined
 from keras_clipada._clipping.receiver import Receiver
 from keras_clipada._clipping.sample import Sample
-from keras_clipada._types import Mode, Shape, Tensor
+from keras_clipada._types import ClipMode, Shape, Tensor, Variable
 
-ClipLevel: TypeAlias = float | Literal["auto"] | QuantileClipLevel | None
-
-
-class Clipper(Protocol):
-    """Decides on an update. It reads and writes no variable."""
-
-    def state_shapes(self) -> list[Shape]:
-        """Return the shapes of the state to keep between updates. It starts at 0."""
-        return []
-
-    def plan(
-        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
-    ) -> Plan: ...
+ClipLevel: TypeAlias = (
+    float | Literal["auto"] | QuantileClipLevel | RelativeClipLevel | MovingLevel | None
+)
 
 
-def make_clipper(level: ClipLevel, mode: Mode, shapes: Sequence[Shape]) -> Clipper:
-    """Return the clipper that the arguments ask for, for variables of these shapes."""
-    if level is None:
-        return Unclipped()
+def make_clipper(
+    level: ClipLevel, mode: ClipMode, variables: Sequence[Variable]
+) -> Clipper:
+    """Return the clipper that the arguments ask for.
+
+    A schedule or a variable has none of its own: each step makes one for its value.
+    """
+    if isinstance(level, float):
+        return GivenClipper(level, mode, variables)
+    if isinstance(level, RelativeClipLevel):
+        return RelativeClipper(level, mode, variables)
     if isinstance(level, QuantileClipLevel):
-        return QuantileClipper(level, mode, len(shapes))
-    if level == "auto":
-        return AutoClipper(mode, shapes)
-    if mode == "coordinate":
-        return CoordinateClipper(level)
-    return FixedClipper(level, mode)
-
-
-class Unclipped(Clipper):
-    def plan(
-        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
-    ) -> Plan:
-        level = ops.cast(math.inf, measured.dtype)
-        return Plan(NoClipping(measured.whole, level), _is_finite(measured), level)
-
-
-@dataclass(frozen=True)
-class FixedClipper(Clipper):
-    level: float
-    mode: Mode
-
-    def plan(
-        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
-    ) -> Plan:
-        level = ops.cast(self.level, measured.dtype)
-        clipping = NormClipping(measured.norms(self.mode), level)
-        return Plan(clipping, _is_finite(measured), level)
-
-
-@dataclass(frozen=True)
-class CoordinateClipper(Clipper):
-    level: float
-
-    def plan(
-        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
-    ) -> Plan:
-        level = ops.cast(self.level, measured.dtype)
-        clipping = CoordinateClipping(measured, self.level)
-        return Plan(clipping, _is_finite(measured), level)
+        return QuantileClipper(level, mode, len(variables))
+    if isinstance(level, str):
+        return AutoClipper(mode, [tuple(variable.shape) for variable in variables])
+    return Unclipped()
 
 
 @dataclass(frozen=True)
 class QuantileClipper(Clipper):
     level: QuantileClipLevel
-    mode: Mode
+    mode: ClipMode
     variable_count: int
 
     def state_shapes(self) -> list[Shape]:
@@ -96,11 +60,11 @@ class QuantileClipper(Clipper):
         levels, after = quantile.follow(
             state, norms.value, self.level.quantile, self.level.factor
         )
-        return _tracked_plan(measured, norms, levels, after)
+        return _tracked_plan(measured, norms, levels, levels, after)
 
 
 class AutoClipper(Clipper):
-    def __init__(self, mode: Mode, shapes: Sequence[Shape]) -> None:
+    def __init__(self, mode: ClipMode, shapes: Sequence[Shape]) -> None:
         self._mode, self._variable_count = mode, len(shapes)
         self._sample = Sample(shapes, mode)
 
@@ -113,19 +77,15 @@ class AutoClipper(Clipper):
         norms = measured.norms(self._mode)
         direction = self._sample.direction(measured.gradients, norms)
         dtype = measured.dtype
-        levels, gain, after = auto.follow(
+        levels, usual, gain, after = auto.follow(
             state, norms.value, direction, receiver, dtype
         )
         if receiver.stride is not None:
             levels = auto.shorten(levels, receiver.stride, self._mode, dtype)
-        return _tracked_plan(measured, norms, levels, after, gain)
+        return _tracked_plan(measured, norms, levels, usual, after, gain)
 
 
-def _is_finite(measured: Measured) -> Tensor:
-    return ops.isfinite(measured.whole.scaled)
-
-
-def _for_each_norm(shapes: Sequence[Shape], mode: Mode, count: int) -> list[Shape]:
+def _for_each_norm(shapes: Sequence[Shape], mode: ClipMode, count: int) -> list[Shape]:
     return [(count, *shape) if mode == "variable" else shape for shape in shapes]
 
 
@@ -133,9 +93,12 @@ def _tracked_plan(
     measured: Measured,
     norms: Norms,
     levels: Tensor,
+    usual: Tensor,
     after: Sequence[Tensor],
     gain: Tensor | None = None,
 ) -> Plan:
-    # Levels for each variable are reported as the global norm that they allow.
-    overall = ops.sqrt(ops.total(levels**2)) if len(levels.shape) else levels
-    return Plan(NormClipping(norms, levels, gain), _is_finite(measured), overall, after)
+    clipping = NormClipping(norms, levels, gain)
+    # A level of 0 is still observing.
+    clipping.clipped = ops.some(clipping.exceeds & (levels > 0))
+    reported = combined(levels)
+    return Plan(clipping, measured.is_finite, reported, after, lambda: combined(usual))

@@ -1,10 +1,14 @@
 """The objects that a user can pass as `clip_level`."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 
 from keras_clipada import _checks
+
+MovingLevel: TypeAlias = (
+    keras.optimizers.schedules.LearningRateSchedule | keras.Variable
+)
 
 
 @keras.saving.register_keras_serializable("keras_clipada")
@@ -46,3 +50,38 @@ class QuantileClipLevel:
 
     def __repr__(self) -> str:
         return f"QuantileClipLevel({self.quantile}, factor={self.factor})"
+
+
+@keras.saving.register_keras_serializable("keras_clipada")
+class RelativeClipLevel:
+    """A clip level in proportion to the weights: `ratio * max(|weights|, floor)`.
+
+    The norm of the weights covers what `clip_mode` covers. With `clip_mode="unit"`,
+    this is adaptive gradient clipping (AGC, arXiv:2102.06171). It keeps no state, and
+    costs one more pass over the weights.
+
+    Args:
+        ratio: The largest norm of a gradient, as a share of the weights' norm.
+        floor: A smaller norm of the weights counts as this. It lets weights that start
+            at zero move.
+
+    Examples:
+        >>> from keras_clipada import ClipSGD, RelativeClipLevel
+        >>> optimizer = ClipSGD(clip_level=RelativeClipLevel(0.01), clip_mode="unit")
+    """
+
+    def __init__(self, ratio: float = 0.01, floor: float = 1e-3) -> None:
+        self.ratio = _checks.number("ratio", ratio, "(0, inf)")
+        self.floor = _checks.number("floor", floor, "[0, inf)")
+
+    def get_config(self) -> dict[str, Any]:
+        """Return the arguments, for saving."""
+        return {"ratio": self.ratio, "floor": self.floor}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "RelativeClipLevel":
+        """Return the level that `get_config` describes."""
+        return cls(**config)
+
+    def __repr__(self) -> str:
+        return f"RelativeClipLevel({self.ratio}, floor={self.floor})"

@@ -1,4 +1,4 @@
-"""What a clipper decides, and the two ways to carry out clip(g, level)."""
+"""What a clipper decides, and the ways to carry out clip(g, level)."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,19 +6,16 @@ from functools import cache, cached_property
 from typing import Protocol
 
 from keras_clipada._backends import ops
+from keras_clipada._backends.fused import Clip
+from keras_clipada._clipping import units
 from keras_clipada._clipping.norms import Measured, Norms, sums_of_squares
-from keras_clipada._types import Gradients, Tensor
+from keras_clipada._clipping.receiver import Receiver
+from keras_clipada._types import Gradients, Operand, Shape, Tensor
 
 
 class Clipping(Protocol):
-    """c = clamp(g * unit * factor, -bound, bound), with what is known of c.
+    """The way from g to the clipped gradient c, with what is known of c."""
 
-    `unit` and `factor` are scalars, or hold one value a variable.
-    """
-
-    unit: Tensor
-    factor: Tensor
-    bound: float | None
     # Whether c differs from g, and a bound on the square of any entry of c.
     clipped: Tensor
     largest_square: Tensor
@@ -30,48 +27,74 @@ class Clipping(Protocol):
     def apply(self, values: Gradients) -> Gradients:
         """Return c."""
 
+    def describe(self, values: Gradients) -> Clip:
+        """Say how a fused kernel can work out c as it goes."""
+
 
 @dataclass(frozen=True)
 class Plan:
     """How to clip one update, and whether to take it.
 
-    `level` is for the record. `next_state` is stored only if the update is taken.
+    Attributes:
+        level: For the record.
+        next_state: Stored only if the update is taken, or skipped as a finite spike.
+        overall: Gives the global norm that `skip_above` multiplies, if not `level`.
     """
 
     clipping: Clipping
     is_sound: Tensor
     level: Tensor
     next_state: Sequence[Tensor] = ()
+    overall: Callable[[], Tensor] | None = None
 
 
-class NormClipping:
-    """clip(g, level) = min(1, level / |g|) * g, as `g * unit * factor`.
+class Clipper(Protocol):
+    """Decides on an update. It writes no variable."""
+
+    def state_shapes(self) -> list[Shape]:
+        """Return the shapes of the state to keep between updates. It starts at 0."""
+        return []
+
+    def plan(
+        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
+    ) -> Plan: ...
+
+
+class _Factors:
+    """min(1, level / |g|) for each norm, as `unit * factor`.
 
     It takes two multiplications because `level / |g|` can underflow. A `gain`
     multiplies the result, at no cost.
     """
 
-    bound: float | None = None
-
     def __init__(self, norms: Norms, level: Tensor, gain: Tensor | None = None) -> None:
-        exceeds = norms.scaled > level * norms.unit
+        self.exceeds = norms.scaled > level * norms.unit
         self.unit = norms.unit
-        self.factor = ops.where(exceeds, level / norms.scaled, 1 / norms.unit)
+        self.factor = ops.where(self.exceeds, level / norms.scaled, 1 / norms.unit)
         if gain is not None:
             self.factor = self.factor * gain
-        # A level of 0 belongs to an automatic level that is still observing.
-        self.clipped = ops.some(exceeds & (level > 0))
-        self.squares = (norms.parts * self.factor) ** 2
-        self.largest_square = ops.total(self.squares)
+        self._squares = (norms.parts * self.factor) ** 2
+        self.largest_square = ops.total(self._squares)
+        self.clipped = ops.some(self.exceeds)
+
+
+class NormClipping(_Factors):
+    """clip(g, level) = min(1, level / |g|) * g, for the model or each variable."""
+
+    def __init__(self, norms: Norms, level: Tensor, gain: Tensor | None = None) -> None:
+        super().__init__(norms, level, gain)
+        self.squares = self._squares
         self._units = per_variable(self.unit, norms.parts.shape[0])
         self._factors = per_variable(self.factor, norms.parts.shape[0])
 
     def apply(self, values: Gradients) -> Gradients:
         for whole, parts in ((self.unit, self._units), (self.factor, self._factors)):
             if ops.needs_multiplying(whole):
-                pairs = zip(values, parts(), strict=True)
-                values = [None if g is None else g * part for g, part in pairs]
+                values = _times(values, parts())
         return values
+
+    def describe(self, values: Gradients) -> Clip:
+        return Clip(values, self.unit, self.factor)
 
 
 class NoClipping(NormClipping):
@@ -81,14 +104,42 @@ class NoClipping(NormClipping):
         return values
 
 
-class CoordinateClipping:
-    """clip(g, level) for each entry alone."""
+class UnitClipping(_Factors):
+    """clip(g, level) for each unit alone."""
 
-    def __init__(self, measured: Measured, level: float) -> None:
-        self._measured, self._level = measured, level
-        self.bound: float | None = level
-        self.unit = self.factor = ops.cast(1.0, measured.dtype)
-        exceeds = [ops.some(abs(g) > level) for g in measured.values if g is not None]
+    def __init__(self, measured: Measured, level: Tensor) -> None:
+        super().__init__(measured.each_unit, level)
+        self._measured = measured
+
+    @cached_property
+    def squares(self) -> Tensor:
+        parts = units.split(self._squares, self._measured.values)
+        return units.totals(parts, self._measured.dtype)
+
+    def apply(self, values: Gradients) -> Gradients:
+        for joined in (self.unit, self.factor):
+            if ops.needs_multiplying(joined):
+                values = _times(values, units.split(joined, values))
+        return values
+
+    def describe(self, values: Gradients) -> Clip:
+        if not ops.needs_multiplying(self.factor):
+            return Clip(values, self.unit)
+        return Clip(values, self.unit, units.split(self.factor, values))
+
+
+class CoordinateClipping:
+    """clip(g, level) for each entry alone.
+
+    Given `bounds`, each entry has its own level there, which is at most `level`.
+    """
+
+    def __init__(
+        self, measured: Measured, level: Operand, bounds: Gradients | None = None
+    ) -> None:
+        self._measured, self._level, self._bounds = measured, level, bounds
+        pairs = self._pairs(measured.values)
+        exceeds = [ops.some(abs(g) > b) for g, b in pairs if g is not None]
         self.clipped = ops.some(ops.stack(exceeds))
         self.largest_square = ops.minimum(measured.whole.value, level) ** 2
 
@@ -98,8 +149,27 @@ class CoordinateClipping:
         return sums_of_squares(self.apply(self._measured.values), self._measured.dtype)
 
     def apply(self, values: Gradients) -> Gradients:
-        level = self._level
-        return [None if g is None else ops.clip(g, -level, level) for g in values]
+        pairs = self._pairs(values)
+        return [None if g is None else ops.clip(g, -b, b) for g, b in pairs]
+
+    def describe(self, values: Gradients) -> Clip:
+        if self._bounds is None:
+            return Clip(values, bound=self._level)
+        return Clip(self.apply(values))
+
+    def _pairs(self, values: Gradients) -> list[tuple[Tensor | None, Operand]]:
+        pairs = zip(values, self._bounds or [None] * len(values), strict=True)
+        return [(g, self._level if b is None else b) for g, b in pairs]
+
+
+def combined(levels: Tensor) -> Tensor:
+    """Return the global norm that a level, or a vector of levels, allows."""
+    return ops.sqrt(ops.total(levels**2)) if len(levels.shape) else levels
+
+
+def _times(values: Gradients, factors: Sequence[Tensor | None]) -> Gradients:
+    pairs = zip(values, factors, strict=True)
+    return [None if g is None or f is None else g * f for g, f in pairs]
 
 
 def per_variable(value: Tensor, count: int) -> Callable[[], list[Tensor]]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from keras_clipada._backends import ops
 from keras_clipada._clipping.norms import Norms
-from keras_clipada._types import Mode, Tensor
+from keras_clipada._types import ClipMode, Tensor
 
 SIZE = 24
 
@@ -13,7 +13,7 @@ SIZE = 24
 class Sample:
     """Up to `SIZE` entries for each norm that `mode` takes, the same at every step."""
 
-    def __init__(self, shapes: Sequence[tuple[int, ...]], mode: Mode) -> None:
+    def __init__(self, shapes: Sequence[tuple[int, ...]], mode: ClipMode) -> None:
         sizes = [math.prod(shape) for shape in shapes]
         self._is_global = mode == "global"
         counts = _share(sizes) if self._is_global else [min(n, SIZE) for n in sizes]

@@ -7,8 +7,14 @@ import keras
 
 from keras_clipada import _checks
 from keras_clipada._backends import internals
+from keras_clipada._clipping.levels import MovingLevel
 from keras_clipada.diagnostics import plots
-from keras_clipada.optimizers._common import GuardedOptimizer, find_guarded, record_of
+from keras_clipada.optimizers._common import (
+    GuardedOptimizer,
+    find_guarded,
+    record_of,
+    skips_spikes,
+)
 from keras_clipada.optimizers._record import Counts, Record
 
 _ALARMING_SKIP_RUN = 10
@@ -28,9 +34,9 @@ class ClipMonitor(keras.callbacks.Callback):
     For the epoch so far, it logs:
 
     - `grad_norm`: the mean global norm, before clipping;
-    - `max_grad_norm`: the largest;
-    - `clip_level`: the level now. Automatic levels for each variable are given as
-      the global norm that they allow;
+    - `max_grad_norm`: the largest, also if `skip_above` skipped its update;
+    - `clip_level`: the level now. Automatic or relative levels for each variable or
+      unit are given as the global norm that they allow;
     - `clip_rate`: the share of updates in which anything was clipped;
     - `skipped_steps`: the number of updates that were skipped.
 
@@ -123,8 +129,7 @@ class ClipMonitor(keras.callbacks.Callback):
         if reading.peak_norm > (self.spike.norm if self.spike else 0):
             step, position = record.read_peak()
             variable = internals.model_variables(optimizer)[position]
-            path = getattr(variable, "path", variable.name)
-            self.spike = Spike(reading.peak_norm, step, path)
+            self.spike = Spike(reading.peak_norm, step, internals.path(variable))
         if counts.updates > self._at_last_batch.updates:
             was_clipped = counts.clipped_steps > self._at_last_batch.clipped_steps
             self._trace.append(
@@ -139,10 +144,12 @@ class ClipMonitor(keras.callbacks.Callback):
     def _warn_of_skips(self, run: int) -> None:
         if run >= _ALARMING_SKIP_RUN and not self._has_warned:
             self._has_warned = True
+            is_on = skips_spikes(self._optimizer())
+            cause = " or a norm over `skip_above` levels" * is_on
             warnings.warn(
-                f"{run} updates in a row were skipped for a non-finite gradient, so "
-                "the model is not learning. Look for NaN in the data, the loss and the "
-                "weights.",
+                f"{run} updates in a row were skipped for a non-finite gradient"
+                f"{cause}, so the model is not learning. Look for NaN in the data, "
+                f"the loss and the weights{', or raise the level' * is_on}.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -161,7 +168,8 @@ def _unwrapped(optimizer: Any) -> GuardedOptimizer:
 
 
 def _level_label(record: Record) -> str:
-    if record.mode == "global":
+    level, mode = record.setting.level, record.setting.mode
+    if mode == "global":
         return "clip level"
-    is_fixed = isinstance(record.level, float)
-    return f"clip level of each {record.mode}" if is_fixed else "clip levels, combined"
+    is_given = isinstance(level, float | MovingLevel)
+    return f"clip level of each {mode}" if is_given else "clip levels, combined"

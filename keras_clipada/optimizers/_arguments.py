@@ -1,20 +1,24 @@
 """The optimizers' arguments: their types, their checks, and who takes which."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, cast, get_args
 
 import keras
 
 from keras_clipada import _checks
 from keras_clipada._clipping.clippers import ClipLevel as ClipLevel
-from keras_clipada._clipping.levels import QuantileClipLevel
+from keras_clipada._clipping.levels import QuantileClipLevel, RelativeClipLevel
+from keras_clipada._types import ClipMode, Mode
 from keras_clipada._types import JitCompile as JitCompile
-from keras_clipada._types import Mode
+from keras_clipada.optimizers._setting import KERAS_CLIPPING
 
 LearningRate: TypeAlias = (
     float | keras.optimizers.schedules.LearningRateSchedule | Callable[[], Any]
 )
 Eta: TypeAlias = float | Literal["lr_squared"]
+Multipliers: TypeAlias = Mapping[str, float] | None
 
 
 class WrapperOptions(TypedDict, total=False):
@@ -63,12 +67,7 @@ DEFAULT_LEVEL: float = _DefaultLevel(1.0)
 DEFAULT_GLOBAL = cast(Mode, _DefaultMode("global"))
 DEFAULT_VARIABLE = cast(Mode, _DefaultMode("variable"))
 
-_MODES = get_args(Mode)
-KERAS_CLIPPING = {
-    "clipnorm": "variable",
-    "global_clipnorm": "global",
-    "clipvalue": "coordinate",
-}
+_CLIPPING = ["clip_level", "clip_mode", "skip_above"]
 
 
 class Switches(NamedTuple):
@@ -85,9 +84,9 @@ class Switches(NamedTuple):
 
     def arguments(self) -> list[str]:
         """Return the names that a class with these switches takes beyond Keras'."""
-        names = ["beta_1", "skip_nonfinite", "jit_compile"]
+        names = ["beta_1", "learning_rate_multipliers", "skip_nonfinite", "jit_compile"]
         if self.clips:
-            names += ["clip_level", "clip_mode"]
+            names += _CLIPPING
         if self.reweights:
             names += ["eta"]
         if self.family != "SGD":
@@ -105,10 +104,36 @@ def _learning_rate(name: str, value: Any) -> Any:
 
 def _clip_level(name: str, value: Any) -> Any:
     is_auto = isinstance(value, str) and value == "auto"
-    if value is None or is_auto or isinstance(value, QuantileClipLevel):
+    schedule = keras.optimizers.schedules.LearningRateSchedule
+    if is_auto or isinstance(
+        value, QuantileClipLevel | RelativeClipLevel | schedule | None
+    ):
         return value
-    others = ', "auto", a QuantileClipLevel, or None for no clipping'
+    if isinstance(value, keras.Variable):
+        if tuple(value.shape) or "float" not in value.dtype:
+            raise _checks.rejected(name, "a scalar float, if it is a variable", value)
+        return value
+    others = (
+        ', "auto", a QuantileClipLevel, a RelativeClipLevel, a Keras schedule, a '
+        "keras.Variable, or None for no clipping"
+    )
     return _checks.number(name, value, "(0, inf)", others)
+
+
+def _multipliers(name: str, value: Any) -> Mapping[str, float]:
+    if not isinstance(value, Mapping) or not all(isinstance(k, str) for k in value):
+        raise _checks.rejected(name, "a dict from patterns (strings) to factors", value)
+    for pattern in value:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            expected = (
+                f"keyed by regular expressions, and {pattern!r} is none ({error})"
+            )
+            raise _checks.rejected(name, expected, value) from None
+    return MappingProxyType(
+        {k: _checks.number(f"{name}[{k!r}]", v, "[0, inf)") for k, v in value.items()}
+    )
 
 
 def _eta(name: str, value: Any) -> Any:
@@ -144,11 +169,13 @@ def _optional(check: _Check) -> _Check:
 
 _OURS: dict[str, _Check] = {
     "clip_level": _clip_level,
-    "clip_mode": _among(*_MODES),
+    "clip_mode": _among(*get_args(ClipMode)),
+    "skip_above": _optional(_within("[1, inf)")),
+    "learning_rate_multipliers": _optional(_multipliers),
     "eta": _eta,
     # The square of b0 must fit float32.
     "b0": _within("[0, 1e19]"),
-    "accumulator_mode": _among(*_MODES),
+    "accumulator_mode": _among(*get_args(Mode)),
     "beta_1": _within("[0, 1)"),
     "beta_2": _within("[0, 1)"),
     "epsilon": _within("[0, inf)"),
@@ -195,8 +222,14 @@ def check_wrapper_arguments(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Do as `check_arguments`, for `Clipped`."""
     given = _translate_keras_clipping(_without_unset_clipping(given))
-    allowed = ["clip_level", "clip_mode", "skip_nonfinite", "jit_compile", "name"]
+    allowed = [*_CLIPPING, "skip_nonfinite", "jit_compile", "name"]
     for name, value in given.items():
+        if name == "learning_rate_multipliers":
+            raise ValueError(
+                f"Clipped has no argument `{name}`. Use a class that has, such as "
+                "ClipAdamW, or wrap a `keras.optimizers.MultiOptimizer`. "
+                f"Received: {name}={value!r}"
+            )
         if name not in allowed:
             raise ValueError(
                 f"Clipped has no argument `{name}`. It takes: {', '.join(allowed)}. "
@@ -246,7 +279,7 @@ def _advice(switches: Switches, name: str) -> str:
         )
     if name == "initial_accumulator_value":
         return "Use `b0=sqrt(initial_accumulator_value)`."
-    if name in ("clip_level", "clip_mode", *KERAS_CLIPPING):
+    if name in (*_CLIPPING, *KERAS_CLIPPING):
         return f"To clip, use {switches._replace(clips=True).class_name()}."
     if name in ("beta_2", "bias_correction"):
         return "It belongs to the Adam family: use ClipAdam."
@@ -263,6 +296,9 @@ def _check_together(ours: dict[str, Any], is_delayed: bool) -> None:
     if ours.get("b0") == 0 and ours.get("eta") == 0:
         raise _checks.rejected("b0", "> 0 when `eta=0`, or b stays 0", 0.0)
     is_adaptive = isinstance(ours.get("clip_level"), str | QuantileClipLevel)
-    if is_adaptive and ours["clip_mode"] == "coordinate":
+    if is_adaptive and ours["clip_mode"] in ("coordinate", "unit"):
         expected = f"'global' or 'variable' with clip_level={ours['clip_level']!r}"
-        raise _checks.rejected("clip_mode", expected, "coordinate")
+        raise _checks.rejected("clip_mode", expected, ours["clip_mode"])
+    if ours.get("skip_above") is not None and ours["clip_level"] is None:
+        expected = "None with clip_level=None: it is a multiple of the level"
+        raise _checks.rejected("skip_above", expected, ours["skip_above"])

@@ -1,21 +1,26 @@
 """What our own classes and `Clipped` share: a step, its record and its arguments."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import keras
 
 from keras_clipada._backends import internals, ops
 from keras_clipada._clipping.clippers import make_clipper
-from keras_clipada._clipping.levels import QuantileClipLevel
+from keras_clipada.optimizers import _config
 from keras_clipada.optimizers._record import Record
+from keras_clipada.optimizers._setting import KerasClipping, Setting
 from keras_clipada.optimizers._state import ClipperState, Counters
 from keras_clipada.optimizers._step import Step, largest_square
+
+_Guarded = TypeVar("_Guarded", bound="GuardedOptimizer")
 
 
 class Argument:
     """A constructor argument. It is read-only: a compiled step would not follow it."""
+
+    _advice = "make a new optimizer"
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -25,36 +30,62 @@ class Argument:
             return self
         if self._name not in optimizer._arguments:
             raise AttributeError(f"{owner.__name__} has no `{self._name}`.")
-        return optimizer._arguments[self._name]
+        return self._read(optimizer)
 
     def __set__(self, optimizer: Any, value: Any) -> None:
         raise AttributeError(
-            f"`{self._name}` is fixed at construction: make a new optimizer. "
+            f"`{self._name}` is fixed at construction: {self._advice}. "
             f"Received: {self._name}={value!r}"
         )
+
+    def _read(self, optimizer: Any) -> Any:
+        return optimizer._arguments[self._name]
+
+
+class _ClipArgument(Argument):
+    """`clip_level` or `clip_mode`, which Keras' clipping attributes can replace."""
+
+    _advice = (
+        "make a new optimizer. For a level that changes, give it a schedule or a "
+        "`keras.Variable`"
+    )
+
+    def _read(self, optimizer: Any) -> Any:
+        return getattr(optimizer._setting, self._name.removeprefix("clip_"))
 
 
 class GuardedOptimizer(keras.optimizers.Optimizer):
     """An optimizer that takes our step. A subclass gives it a window and an updater."""
 
-    clip_level = Argument()
-    clip_mode = Argument()
+    clip_level = _ClipArgument()
+    clip_mode = _ClipArgument()
+    skip_above = Argument()
     skip_nonfinite = Argument()
     jit_compile = Argument()
+    clipnorm = KerasClipping()
+    global_clipnorm = KerasClipping()
+    clipvalue = KerasClipping()
 
     def __init__(self, arguments: dict[str, Any], **keras_options: Any) -> None:
         # First, so that a strategy is refused before any variable is made under it.
         runner = ops.make_runner(self, arguments["jit_compile"])
         super().__init__(**keras_options)
-        self._arguments = arguments
         self._runner = runner
-        self._record = Record(
-            Counters(self),
-            internals.batch_count(self),
-            arguments.get("clip_level"),
-            arguments.get("clip_mode", "global"),
+        self._setting = Setting(
+            arguments.get("clip_level"), arguments.get("clip_mode", "global")
         )
+        self._record = Record(
+            Counters(self), internals.batch_count(self), self._setting
+        )
+        # A level that is a variable becomes part of the optimizer's state here.
+        self._arguments = arguments
         self._reported_skips = 0
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Keras adds an assigned variable to the state, but never takes one out.
+        if name == "weight_decay" and self._has_decay_variable():
+            internals.forget_variable(self, self.weight_decay)
+        super().__setattr__(name, value)
 
     @property
     def grad_norm(self) -> keras.Variable:
@@ -68,21 +99,23 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
 
     @property
     def skipped_steps(self) -> keras.Variable:
-        """The number of updates that were skipped for a non-finite gradient."""
+        """The number of updates that were skipped: non-finite, or by `skip_above`."""
         return self._record.counters.skipped_steps
 
     def build(self, variables: Sequence[Any]) -> None:
         """Create the optimizer's state for `variables`."""
         super().build(list(variables))
-        known, record = internals.model_variables(self), self._record
-        shapes = [tuple(variable.shape) for variable in known]
-        clipper = make_clipper(record.level, record.mode, shapes)
+        known, setting = internals.model_variables(self), self._setting
+        clipper = make_clipper(setting.made_level, setting.made_mode, known)
         self._step = Step(
             runner=self._runner,
+            variables=known,
+            setting=setting,
             clipper=clipper,
             state=ClipperState(self, clipper.state_shapes()),
-            record=record,
-            skips=self.skip_nonfinite,
+            record=self._record,
+            skip_nonfinite=self.skip_nonfinite,
+            skip_above=self._arguments.get("skip_above"),
             left_out=frozenset(
                 i for i, v in enumerate(known) if internals.is_overwritten(v)
             ),
@@ -100,30 +133,43 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
         skipped = int(self.skipped_steps.numpy())
         is_news, self._reported_skips = skipped > self._reported_skips, skipped
         if is_news:
+            spike = "norm over `skip_above` levels, a " * skips_spikes(self)
             warnings.warn(
                 f"{type(self).__name__} has skipped {skipped} update(s) so far, for a "
-                "NaN, an infinity or an overflow in the gradient. See "
+                f"{spike}NaN, an infinity or an overflow in the gradient. See "
                 "`optimizer.skipped_steps`, or follow it with `ClipMonitor`.",
                 RuntimeWarning,
                 stacklevel=2,
             )
 
+    def _has_decay_variable(self) -> bool:
+        return isinstance(getattr(self, "weight_decay", None), keras.Variable)
+
     def _saved_arguments(self) -> dict[str, Any]:
-        config = dict(self._arguments)
-        if isinstance(config.get("clip_level"), QuantileClipLevel):
-            config["clip_level"] = keras.saving.serialize_keras_object(self.clip_level)
+        config = _config.saved(self._arguments, self._setting.assigned)
+        if self._has_decay_variable():
+            config[_config.DECAY_KEY] = True
         return config
 
     @staticmethod
-    def _loaded_arguments(
-        config: dict[str, Any], custom_objects: dict[str, Any] | None
-    ) -> dict[str, Any]:
-        config = dict(config)
-        if isinstance(config.get("clip_level"), dict):
-            config["clip_level"] = keras.saving.deserialize_keras_object(
-                config["clip_level"], custom_objects
-            )
-        return config
+    def _load(
+        make: Callable[[dict[str, Any]], _Guarded],
+        config: dict[str, Any],
+        custom_objects: dict[str, Any] | None,
+    ) -> _Guarded:
+        """Return what `make` makes of the arguments, with what was assigned later."""
+        arguments, assigned = _config.loaded(config, custom_objects)
+        has_decay_variable = arguments.pop(_config.DECAY_KEY, False)
+        optimizer = make(arguments)
+        optimizer._setting.assigned = assigned
+        if has_decay_variable:
+            decay = _config.variable(optimizer.weight_decay, "weight_decay")
+            optimizer.weight_decay = decay
+        return optimizer
+
+
+def skips_spikes(optimizer: GuardedOptimizer) -> bool:
+    return getattr(optimizer, "skip_above", None) is not None
 
 
 def find_guarded(optimizer: Any) -> GuardedOptimizer | None:

@@ -54,4 +54,4 @@ class Exclusions:
 
 
 def _label(variable: Variable) -> str:
-    return "/".join(getattr(variable, "path", variable.name).split("/")[-2:])
+    return "/".join(internals.path(variable).split("/")[-2:])

@@ -11,7 +11,7 @@ from keras_clipada._backends.protocol import Runner
 from keras_clipada._clipping.norms import Measured
 from keras_clipada._clipping.plans import Clipping
 from keras_clipada._clipping.receiver import Receiver, Stride
-from keras_clipada._types import Gradients, Tensor, Variable
+from keras_clipada._types import Dials, Gradients, Tensor, Variable
 from keras_clipada.optimizers._state import dtype_of
 from keras_clipada.optimizers._step import Update, Updater
 
@@ -109,7 +109,7 @@ class InnerUpdater(Updater):
     def settings(self) -> Hashable:
         return tuple(map(internals.settings, internals.family(self.inner.optimizer)))
 
-    def receiver(self, rate: Tensor | None) -> Receiver:
+    def receiver(self, dials: Dials) -> Receiver:
         inner = self.inner
 
         def is_trained() -> Tensor:
@@ -121,9 +121,7 @@ class InnerUpdater(Updater):
             return Receiver(stride=Stride(lambda: _top_rate(sgds), inner.variables))
         return Receiver()
 
-    def prepare(
-        self, measured: Measured, clipping: Clipping, rate: Tensor | None
-    ) -> Update:
+    def prepare(self, measured: Measured, clipping: Clipping, dials: Dials) -> Update:
         inner = self.inner
 
         def apply() -> None:

@@ -1,7 +1,8 @@
 """The optimizer's own variables. The order in which they are made is the file format.
 
-Keras makes `iterations` and the rate, then come the `Counters`. At build, Keras makes
-the averages and the gradient sums, then come the clipper's state and the rule's.
+Keras makes `iterations` and the rate, then come the `Counters`, and `clip_level` if it
+is a variable. At build, Keras makes the averages and the gradient sums, then come the
+clipper's state, the rule's, and `weight_decay` if it is a variable.
 Keras loads by position, so a new option may only append, and only when it is on.
 
 The variables are held in plain classes, where Keras' trackers do not add them again.
@@ -55,8 +56,10 @@ class ClipperState:
         return [ops.read(variable) for variable in self._kept]
 
     def commit(self, values: Sequence[Tensor]) -> None:
-        for variable, value in zip(self._kept, values, strict=True):
-            ops.assign(variable, value)
+        """Store `values`. There are none while an assigned level is in force."""
+        if values:
+            for variable, value in zip(self._kept, values, strict=True):
+                ops.assign(variable, value)
 
 
 @dataclass

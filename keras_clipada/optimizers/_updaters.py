@@ -1,7 +1,9 @@
 """The paper's rule as the updater: through `update_step`, or in a fused kernel."""
 
-from collections.abc import Callable, Container, Hashable
+import numbers
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import keras
 
@@ -11,7 +13,7 @@ from keras_clipada._backends.protocol import Runner
 from keras_clipada._clipping.norms import Measured
 from keras_clipada._clipping.plans import Clipping
 from keras_clipada._clipping.receiver import Receiver, Stride
-from keras_clipada._types import Tensor
+from keras_clipada._types import Dials, Tensor
 from keras_clipada.optimizers._averages import average_weights
 from keras_clipada.optimizers._descent import Descent, Shared
 from keras_clipada.optimizers._step import Update, Updater
@@ -23,6 +25,7 @@ class RuleUpdater(Updater):
     """Decays each variable, and calls the optimizer's `update_step` for it.
 
     Attributes:
+        multipliers: Each variable's factor on the rate.
         clips: Whether there is a level.
         sparse: The positions of variables whose other rows a step leaves as they are.
     """
@@ -30,6 +33,7 @@ class RuleUpdater(Updater):
     optimizer: keras.optimizers.Optimizer
     descent: Descent
     decay: Decay
+    multipliers: Sequence[float]
     runner: Runner
     clips: bool
     sparse: Container[int]
@@ -41,21 +45,21 @@ class RuleUpdater(Updater):
         optimizer = self.optimizer
         return self.decay, optimizer.ema_momentum, optimizer.ema_overwrite_frequency
 
-    def receiver(self, rate: Tensor | None) -> Receiver:
+    def receiver(self, dials: Dials) -> Receiver:
         rule, variables = self.descent.rule, self.descent.weights.variables
         if rule.accumulator_mode is None or rule.eta == 0:
-            return Receiver(stride=Stride(lambda: rate, variables))
+            top = max(self.multipliers)
+            return Receiver(stride=Stride(lambda: _times(dials.rate, top), variables))
         return Receiver(ceiling=max(rule.b0, 1.0))
 
-    def prepare(
-        self, measured: Measured, clipping: Clipping, rate: Tensor | None
-    ) -> Update:
-        descent, rate = self.descent, ops.cast(rate, measured.dtype)
+    def prepare(self, measured: Measured, clipping: Clipping, dials: Dials) -> Update:
+        descent, rate = self.descent, ops.cast(dials.rate, measured.dtype)
+        shrinkage = self.decay.shrinkage(dials, rate, measured.dtype)
         shared = descent.prepare(measured.values, clipping, rate)
 
         def apply() -> None:
             with descent.updating(shared):
-                self._move_all(measured, clipping, shared, rate)
+                self._move_all(measured, clipping, shared, rate, shrinkage)
 
         if self.clips and descent.rule.accumulator_mode is None:
             return Update(apply, None)
@@ -67,17 +71,25 @@ class RuleUpdater(Updater):
             average_weights(self.optimizer, self.runner)
 
     def _move_all(
-        self, measured: Measured, clipping: Clipping, shared: Shared, rate: Tensor
+        self,
+        measured: Measured,
+        clipping: Clipping,
+        shared: Shared,
+        rate: Tensor,
+        shrinkage: Tensor,
     ) -> None:
-        weights, shrinkage = self.descent.weights, rate * self.decay.strength
+        weights = self.descent.weights
         pairs = zip(measured.gradients, clipping.apply(measured.values), strict=True)
         for index, (gradient, c) in enumerate(pairs):
             if gradient is None or c is None:
                 continue
+            multiplier = self.multipliers[index]
             if self.decay.applies[index]:
-                weights.shrink(index, shrinkage)
+                weights.shrink(index, _times(shrinkage, multiplier))
             clipped = ops.with_values(gradient, c)
-            self.optimizer.update_step(clipped, weights.variables[index], rate)
+            self.optimizer.update_step(
+                clipped, weights.variables[index], _times(rate, multiplier)
+            )
 
 
 @dataclass(frozen=True)
@@ -87,19 +99,22 @@ class FusedUpdater(RuleUpdater):
     kernel: Callable[[FusedUpdate], bool]
 
     def _move_all(
-        self, measured: Measured, clipping: Clipping, shared: Shared, rate: Tensor
+        self,
+        measured: Measured,
+        clipping: Clipping,
+        shared: Shared,
+        rate: Tensor,
+        shrinkage: Tensor,
     ) -> None:
         rule, slots = self.descent.rule, self.descent.state.slots
         update = FusedUpdate(
             variables=self.descent.weights.variables,
-            gradients=measured.values,
+            clip=clipping.describe(measured.values),
             momentums=[each.m for each in slots],
             accumulators=[each.s for each in slots],
+            multipliers=self.multipliers,
             decayed=self.decay.applies,
-            shrinkage=rate * self.decay.strength,
-            unit=clipping.unit,
-            factor=clipping.factor,
-            bound=clipping.bound,
+            shrinkage=shrinkage,
             rate=rate * shared.scale,
             weight=shared.now.weight,
             floor=shared.now.floor,
@@ -110,7 +125,7 @@ class FusedUpdater(RuleUpdater):
             is_adam=rule.is_adam,
         )
         if not self.kernel(update):
-            super()._move_all(measured, clipping, shared, rate)
+            super()._move_all(measured, clipping, shared, rate, shrinkage)
 
 
 def choose_updater(
@@ -118,18 +133,30 @@ def choose_updater(
     descent: Descent,
     runner: Runner,
     *,
+    multipliers: Sequence[float],
     clips: bool,
     is_overridden: bool,
 ) -> Updater:
     """Return the fastest updater that does what the optimizer's `update_step` does."""
-    strength = optimizer.weight_decay or 0.0
+    moves = decay_moves(optimizer)
+    strength = 0.0 if moves else optimizer.weight_decay or 0.0
     applies = tuple(
-        bool(strength) and internals.is_decayed(optimizer, variable)
+        bool(moves or strength) and internals.is_decayed(optimizer, variable)
         for variable in descent.weights.variables
     )
     is_dense = is_overridden or optimizer.gradient_accumulation_steps
     sparse = () if is_dense else descent.row_wise
-    parts = optimizer, descent, Decay(strength, applies), runner, clips, sparse
+    decay = Decay(strength, applies)
+    parts = optimizer, descent, decay, multipliers, runner, clips, sparse
     if is_overridden or ops.fused_kernel is None:
         return RuleUpdater(*parts)
     return FusedUpdater(*parts, ops.fused_kernel)
+
+
+def decay_moves(optimizer: keras.optimizers.Optimizer) -> bool:
+    """Say whether `weight_decay` is a variable or a tensor, to be read at each step."""
+    return not isinstance(optimizer.weight_decay, numbers.Real | None)
+
+
+def _times(x: Any, multiplier: float) -> Tensor:
+    return x if multiplier == 1 else x * multiplier

@@ -5,15 +5,23 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from keras_clipada._backends import ops
-from keras_clipada._types import Tensor, Variable
+from keras_clipada._types import Dials, Tensor, Variable
 from keras_clipada.optimizers._state import RuleState, dtype_of
 
 
 class Decay(NamedTuple):
-    """Keras' `weight_decay`, and for each variable whether it applies."""
+    """Keras' `weight_decay`, and for each variable whether it applies.
+
+    Where it is a variable, `strength` is 0 and the step's `Dials` have its value.
+    """
 
     strength: float
     applies: Sequence[bool]
+
+    def shrinkage(self, dials: Dials, rate: Tensor, dtype: str) -> Tensor:
+        """Return the share of the weights that one update takes off."""
+        is_fixed = dials.decay is None
+        return rate * (self.strength if is_fixed else ops.cast(dials.decay, dtype))
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Any
 import keras
 
 from keras_clipada._backends import internals
-from keras_clipada.optimizers._arguments import KERAS_CLIPPING
 from keras_clipada.optimizers._common import GuardedOptimizer
+from keras_clipada.optimizers._setting import KERAS_CLIPPING
 
 
 def check_wrappable(inner: Any) -> None:

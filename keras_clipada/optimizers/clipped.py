@@ -8,7 +8,7 @@ import keras
 
 from keras_clipada._backends import internals
 from keras_clipada._backends.wrapper import WrappingOptimizer
-from keras_clipada._types import Gradients, Mode
+from keras_clipada._types import ClipMode, Dials, Gradients
 from keras_clipada.optimizers._arguments import (
     DEFAULT_GLOBAL,
     DEFAULT_LEVEL,
@@ -69,7 +69,8 @@ class Clipped(GuardedOptimizer, WrappingOptimizer):
         inner_optimizer: keras.optimizers.Optimizer,
         *,
         clip_level: ClipLevel = DEFAULT_LEVEL,
-        clip_mode: Mode = DEFAULT_GLOBAL,
+        clip_mode: ClipMode = DEFAULT_GLOBAL,
+        skip_above: float | None = None,
         skip_nonfinite: bool = True,
         jit_compile: JitCompile = "auto",
         **kwargs: Unpack[WrapperOptions],
@@ -96,6 +97,7 @@ class Clipped(GuardedOptimizer, WrappingOptimizer):
         super().build(variables)
         # A `MultiOptimizer` that is given a function finds its groups only now.
         check_wrappable(self.inner_optimizer)
+        internals.keep_decay_last(self)
 
     def exclude_from_weight_decay(
         self,
@@ -130,12 +132,12 @@ class Clipped(GuardedOptimizer, WrappingOptimizer):
         cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
     ) -> "Clipped":
         """Return the optimizer that `get_config` describes."""
-        config = cls._loaded_arguments(config, custom_objects)
+        config = dict(config)
         exclusions = config.pop(EXCLUSIONS_KEY, ())
         inner = keras.saving.deserialize_keras_object(
             config.pop("inner_optimizer"), custom_objects
         )
-        optimizer = cls(inner, **config)
+        optimizer = cls._load(lambda own: cls(inner, **own), config, custom_objects)
         for number, (group, each) in enumerate(
             zip(internals.groups(inner), exclusions, strict=False)
         ):
@@ -149,4 +151,5 @@ class Clipped(GuardedOptimizer, WrappingOptimizer):
         inner = Inner(self.inner_optimizer, self._runner, self._step.left_out)
         window = InnerWindow(inner) if inner.steps > 1 else single_batch
         updater = InnerUpdater(inner, self._record.counters.updates)
-        self._step.take(gradients, None, window, updater)
+        dials = Dials(level=self._setting.level_at(inner.batch_count()))
+        self._step.take(gradients, dials, window, updater)

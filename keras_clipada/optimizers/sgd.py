@@ -4,7 +4,7 @@ from typing import Unpack
 
 import keras
 
-from keras_clipada._types import Mode
+from keras_clipada._types import ClipMode
 from keras_clipada.optimizers._arguments import (
     DEFAULT_GLOBAL,
     DEFAULT_LEVEL,
@@ -12,6 +12,7 @@ from keras_clipada.optimizers._arguments import (
     ClipOptions,
     JitCompile,
     LearningRate,
+    Multipliers,
     Switches,
     own_arguments,
 )
@@ -35,8 +36,10 @@ class ClipSGD(BaseOptimizer):
         learning_rate: LearningRate = 0.1,
         *,
         clip_level: ClipLevel = DEFAULT_LEVEL,
-        clip_mode: Mode = DEFAULT_GLOBAL,
+        clip_mode: ClipMode = DEFAULT_GLOBAL,
+        skip_above: float | None = None,
         beta_1: float = 0.0,
+        learning_rate_multipliers: Multipliers = None,
         skip_nonfinite: bool = True,
         jit_compile: JitCompile = "auto",
         **kwargs: Unpack[ClipOptions],

@@ -1,0 +1,103 @@
+"""The clippers without state: for a level that is given, or read from the weights."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from keras_clipada._backends import ops
+from keras_clipada._clipping import units
+from keras_clipada._clipping.levels import RelativeClipLevel
+from keras_clipada._clipping.norms import Measured, sums_of_squares
+from keras_clipada._clipping.plans import (
+    Clipper,
+    Clipping,
+    CoordinateClipping,
+    NoClipping,
+    NormClipping,
+    Plan,
+    UnitClipping,
+    combined,
+)
+from keras_clipada._clipping.receiver import Receiver
+from keras_clipada._types import ClipMode, Operand, Tensor, Variable
+
+
+class Unclipped(Clipper):
+    def plan(
+        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
+    ) -> Plan:
+        level = ops.cast(math.inf, measured.dtype)
+        return Plan(NoClipping(measured.whole, level), measured.is_finite, level)
+
+
+@dataclass(frozen=True)
+class GivenClipper(Clipper):
+    """One level for every norm: a constant, or a schedule's or variable's value now."""
+
+    level: Operand
+    mode: ClipMode
+    variables: Sequence[Variable]
+
+    def plan(
+        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
+    ) -> Plan:
+        level = ops.cast(self.level, measured.dtype)
+        if not isinstance(self.level, float):
+            # Nothing has checked this one, and below 0 it would reverse the step.
+            level = ops.where(level > 0, level, 0.0)
+        clipping: Clipping
+        if self.mode == "coordinate":
+            bound = self.level if isinstance(self.level, float) else level
+            clipping = CoordinateClipping(measured, bound)
+        else:
+            clipping = _by_norm(measured, self.mode, level)
+
+        def overall() -> Tensor:
+            pairs = zip(self.variables, measured.values, strict=True)
+            shapes = [tuple(v.shape) for v, g in pairs if g is not None]
+            return level * math.sqrt(units.norm_count(shapes, self.mode))
+
+        return Plan(clipping, measured.is_finite, level, overall=overall)
+
+
+@dataclass(frozen=True)
+class RelativeClipper(Clipper):
+    level: RelativeClipLevel
+    mode: ClipMode
+    variables: Sequence[Variable]
+
+    def plan(
+        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
+    ) -> Plan:
+        dtype = measured.dtype
+        pairs = list(zip(self.variables, measured.gradients, strict=True))
+        weights = [
+            None if g is None else ops.cast(ops.read(v), dtype) for v, g in pairs
+        ]
+        if self.mode == "coordinate":
+            bounds = [None if w is None else self._level(abs(w)) for w in weights]
+            overall = ops.sqrt(ops.total(sums_of_squares(bounds, dtype)))
+            for index, (variable, g) in enumerate(pairs):
+                if g is not None and (rows := ops.split_rows(g)[1]) is not None:
+                    w = ops.cast(ops.read(variable, rows), dtype)
+                    bounds[index] = self._level(abs(w))
+            clipping = CoordinateClipping(measured, overall, bounds)
+            return Plan(clipping, measured.is_finite, overall)
+        if self.mode == "unit":
+            squares = units.join(units.squares(weights))
+        else:
+            squares = sums_of_squares(weights, dtype)
+        if self.mode == "global":
+            squares = ops.total(squares)
+        levels = self._level(ops.sqrt(squares))
+        by_norm = _by_norm(measured, self.mode, levels)
+        return Plan(by_norm, measured.is_finite, combined(levels))
+
+    def _level(self, norm: Tensor) -> Tensor:
+        return self.level.ratio * ops.maximum(norm, self.level.floor)
+
+
+def _by_norm(measured: Measured, mode: ClipMode, level: Tensor) -> Clipping:
+    if mode == "unit":
+        return UnitClipping(measured, level)
+    return NormClipping(measured.norms(mode), level)

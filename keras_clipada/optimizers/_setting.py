@@ -1,0 +1,99 @@
+"""The level and mode in force: the constructor's, or those assigned in Keras' way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_clipada import _checks
+from keras_clipada._backends import ops
+from keras_clipada._clipping.clippers import ClipLevel
+from keras_clipada._clipping.given import GivenClipper, Unclipped
+from keras_clipada._clipping.levels import MovingLevel
+from keras_clipada._clipping.plans import Clipper
+from keras_clipada._types import ClipMode, Tensor, Variable
+
+# In the order in which Keras prefers them.
+KERAS_CLIPPING: dict[str, ClipMode] = {
+    "clipnorm": "variable",
+    "global_clipnorm": "global",
+    "clipvalue": "coordinate",
+}
+
+
+class Assigned(NamedTuple):
+    """One of `KERAS_CLIPPING`, and its value. As in Keras, 0 is no clipping."""
+
+    form: str
+    level: float
+
+
+@dataclass
+class Setting:
+    """What was assigned is kept beside what was made, and is saved beside it.
+
+    The constructor's level alone decides which variables the optimizer has.
+    """
+
+    made_level: ClipLevel
+    made_mode: ClipMode
+    assigned: Assigned | None = None
+
+    @property
+    def level(self) -> ClipLevel:
+        if self.assigned is None:
+            return self.made_level
+        return self.assigned.level or None
+
+    @property
+    def mode(self) -> ClipMode:
+        if self.assigned is None:
+            return self.made_mode
+        return KERAS_CLIPPING[self.assigned.form]
+
+    def read(self, form: str) -> float | None:
+        """Return what a Keras optimizer that clips like this has under that name."""
+        is_in_force = self.mode == KERAS_CLIPPING[form]
+        return self.level if is_in_force and isinstance(self.level, float) else None
+
+    def assign(self, form: str, value: Any) -> None:
+        """Replace the level and the mode. None ends only clipping in that form."""
+        if value is not None:
+            value = _checks.number(form, value, "[0, inf)", ", or None")
+        if value or self.read(form) is not None:
+            self.assigned = Assigned(form, value or 0.0)
+
+    def level_at(self, batch_count: Variable) -> Tensor | None:
+        """Return a schedule's or a variable's value, or None for any other level."""
+        level = self.level
+        if not isinstance(level, MovingLevel):
+            return None
+        is_variable = isinstance(level, keras.Variable)
+        return ops.as_gradient(level if is_variable else level(batch_count))
+
+    def replacement(
+        self, level_now: Tensor | None, variables: Sequence[Variable]
+    ) -> Clipper | None:
+        """Return the clipper for this step, unless it is the one made at build."""
+        if level_now is not None:
+            return GivenClipper(level_now, self.mode, variables)
+        if self.assigned is None:
+            return None
+        level = self.assigned.level
+        return GivenClipper(level, self.mode, variables) if level else Unclipped()
+
+
+class KerasClipping:
+    """`clipnorm`, `global_clipnorm` or `clipvalue`, as a view of the `Setting`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._form = name
+
+    def __get__(self, optimizer: Any, owner: type) -> Any:
+        return self if optimizer is None else optimizer._setting.read(self._form)
+
+    def __set__(self, optimizer: Any, value: Any) -> None:
+        # Keras' constructor writes None before there is a setting.
+        if hasattr(optimizer, "_setting"):
+            optimizer._setting.assign(self._form, value)

@@ -1,0 +1,122 @@
+"""A learning rate for each layer."""
+
+import posixpath
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+
+from keras_clipada import _checks
+from keras_clipada._backends import internals
+from keras_clipada._types import Variable
+
+
+def layerwise_decay(
+    layers: Iterable[keras.Layer | Sequence[keras.Layer]], decay: float
+) -> dict[str, float]:
+    """Return `learning_rate_multipliers` that fall from the last layer to the first.
+
+    The last layer gets 1, the one before it `decay`, the one before that `decay**2`,
+    and so on. Variables outside these layers keep 1. Call it after you have built the
+    model and frozen any layers.
+
+    Args:
+        layers: From the input to the output. A list of layers, or a whole model, can
+            stand for one. A layer without weights, such as `Dropout`, is passed over.
+            A frozen one keeps its place in the count. A variable that two share
+            belongs to the first.
+        decay: A number in [0, 1]. At 0, only the last layer learns.
+
+    Examples:
+        >>> import keras
+        >>> from keras_clipada import ClipAdam, layerwise_decay
+        >>> first, last = (keras.layers.Dense(2, name=name) for name in "ab")
+        >>> x = keras.Input((3,))
+        >>> model = keras.Model(x, last(first(x)))
+        >>> multipliers = layerwise_decay(model.layers, 0.5)
+        >>> multipliers
+        {'^a/': 0.5, '^b/': 1.0}
+        >>> model.compile(ClipAdam(learning_rate_multipliers=multipliers), "mse")
+    """
+    decay = _checks.number("decay", decay, "[0, 1]")
+    depths = _with_weights(layers)
+    variables = [v for group in depths for layer in group for v in layer.weights]
+    owners: dict[str, Variable] = {}
+    for variable in variables:
+        if (
+            variable.trainable
+            and owners.setdefault(variable.path, variable) is not variable
+        ):
+            raise ValueError(
+                "Rates are matched by `variable.path`, so give each layer a name of "
+                f"its own. Received: two variables with the path {variable.path!r}"
+            )
+    multipliers: dict[str, float] = {}
+    for position, group in enumerate(depths):
+        for layer in group:
+            if layer.trainable_weights:
+                factor = decay ** (len(depths) - 1 - position)
+                multipliers.setdefault(_pattern(layer, owners), factor)
+    return multipliers
+
+
+def _with_weights(layers: Any) -> list[list[keras.Layer]]:
+    expected = "a list of Keras layers, such as `model.layers`"
+    if not isinstance(layers, Iterable):
+        raise _checks.rejected("layers", expected, layers)
+    depths = [list(x) if isinstance(x, list | tuple) else [x] for x in layers]
+    for layer in (layer for group in depths for layer in group):
+        if not isinstance(layer, keras.Layer):
+            raise _checks.rejected("layers", expected, layer)
+        if not layer.built and not layer.weights:
+            raise ValueError(
+                "`layers` must have their weights: build the model first. "
+                f"Received: the unbuilt layer {layer.name!r}"
+            )
+    depths = [group for group in depths if any(layer.weights for layer in group)]
+    if not depths:
+        raise ValueError("`layers` must have weights. Received: no layer with any")
+    return depths
+
+
+def _pattern(layer: keras.Layer, all_paths: Iterable[str]) -> str:
+    """Return a pattern for the layer's own folder, or else for each of its paths.
+
+    A model that is used as a layer does not put its name in its variables' paths.
+    """
+    paths = [variable.path for variable in layer.trainable_weights]
+    folder = posixpath.commonpath([posixpath.dirname(path) for path in paths]) + "/"
+    inside = {path for path in all_paths if path.startswith(folder)}
+    if layer.name in folder.split("/") and inside == set(paths):
+        return "^" + re.escape(folder)
+    return f"^({'|'.join(map(re.escape, paths))})$"
+
+
+def resolve(
+    multipliers: Mapping[str, float], variables: Sequence[Variable], is_loaded: bool
+) -> list[float]:
+    """Return the factor of each variable: that of the first pattern in its path.
+
+    A pattern without a match is an error, except in a file: that must still open.
+    """
+    paths = [internals.path(variable) for variable in variables]
+    factors: dict[str, float] = {}
+    unmatched = []
+    for pattern, factor in multipliers.items():
+        matches = list(filter(re.compile(pattern).search, paths))
+        factors = dict.fromkeys(matches, factor) | factors
+        if not matches:
+            unmatched.append(pattern)
+    if unmatched:
+        examples = ", ".join(dict.fromkeys(map(repr, paths[:2] + paths[-2:])))
+        message = (
+            "Each pattern in `learning_rate_multipliers` must match the path of a "
+            f"trainable variable. Paths here look like {examples}. "
+            f"Received: no match for {', '.join(map(repr, unmatched))}"
+        )
+        if not is_loaded:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=2)
+    return [factors.get(path, 1.0) for path in paths]
