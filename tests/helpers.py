@@ -15,6 +15,7 @@ import keras_clipada
 
 BACKEND = keras.backend.backend()
 SHAPES = [(3, 2), (4,), ()]
+KINDS = ["own", "wrapped"]
 CLIP_CLASSES = [name for name, switches in CLASSES.items() if switches[1]]
 
 
@@ -64,6 +65,14 @@ def pairwise(cases, traits):
 
 def make(name, *args, **kwargs):
     return getattr(keras_clipada, name)(*args, **kwargs)
+
+
+def sgd(kind, rate=1.0, gradient_accumulation_steps=None, **clipping):
+    """Return clipped SGD of one of `KINDS`. Its step shows the clipped gradient."""
+    window = {"gradient_accumulation_steps": gradient_accumulation_steps}
+    if kind == "own":
+        return keras_clipada.ClipSGD(rate, **window, **clipping)
+    return keras_clipada.Clipped(keras.optimizers.SGD(rate, **window), **clipping)
 
 
 def problem(steps=6, shapes=SHAPES, seed=0):
@@ -160,6 +169,12 @@ def built(optimizer):
     model = small_model(optimizer)
     model.optimizer.build(model.trainable_variables)
     return model
+
+
+def reloaded(model, folder):
+    """Return the model as it comes back from a `.keras` file."""
+    model.save(folder / "model.keras")
+    return keras.saving.load_model(folder / "model.keras")
 
 
 def everything(model):

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 
 import keras
 import numpy as np
@@ -27,6 +28,9 @@ from keras_clipada import ClipAdam, ClipSGD, QuantileClipLevel
         *[("clipnorm", v) for v in (-1, 0, np.nan)],
         *[("learning_rate", v) for v in (-0.1, np.nan, None, "0.1")],
         ("clip_mode", "layer"),
+        ("accumulator_mode", "unit"),
+        *[("skip_above", v) for v in (0.5, np.inf, np.nan, "10", True)],
+        *[("learning_rate_multipliers", v) for v in (0.1, ["a"], {0: 1}, {"(": 1})],
         ("accumulator_mode", None),
         ("eta", -1),
         ("eta", "gamma"),
@@ -55,6 +59,7 @@ def test_a_wrong_argument_is_named_with_its_value(argument, value):
     [
         ("AdaGrad", "eta", "use RAdaGrad[.]"),
         ("AdaGrad", "clipnorm", "use ClipAdaGrad[.]"),
+        ("AdaGrad", "skip_above", "use ClipAdaGrad[.]"),
         ("RAdaGradD", "clip_level", "use ClipRAdaGradD[.]"),
         ("RAdamD", "global_clipnorm", "use ClipRAdamD[.]"),
         ("ClipAdamW", "eta", "use ClipRAdam[.]"),
@@ -91,9 +96,10 @@ def test_two_forms_of_clipping_are_refused_even_at_the_default(other):
 
 
 @pytest.mark.parametrize("level", ["auto", QuantileClipLevel(0.5)])
-def test_an_automatic_level_refuses_coordinate_mode(level):
+@pytest.mark.parametrize("mode", ["coordinate", "unit"])
+def test_an_automatic_level_refuses_the_fine_modes(level, mode):
     with pytest.raises(ValueError, match="`clip_mode`"):
-        ClipAdam(clip_level=level, clip_mode="coordinate")
+        ClipAdam(clip_level=level, clip_mode=mode)
 
 
 @pytest.mark.parametrize("rate", [1, np.int64(1), np.float32(1), np.array(1.0)])
@@ -114,6 +120,14 @@ def test_every_listed_argument_is_saved_with_its_default(name):
     assert {p.name: getattr(loaded, p.name) for p in rest} == {
         p.name: p.default for p in rest
     }
+
+
+@pytest.mark.parametrize("name", [*CLASSES, "Clipped"])
+def test_a_docstring_explains_each_argument_of_its_class(name):
+    cls = getattr(keras_clipada, name)
+    _, *arguments = inspect.signature(cls.__init__).parameters
+    section = inspect.getdoc(cls).split("Args:")[1].split("\n\n")[0]
+    assert re.findall(r"^    [*]*(\w+): ", section, re.MULTILINE) == arguments
 
 
 def test_arguments_and_counters_cannot_be_replaced():

@@ -19,9 +19,16 @@ from helpers import (
     values,
 )
 from inner import INNER
+from keras.optimizers.schedules import PolynomialDecay
 from reference import CLASSES, MODES
 
-from keras_clipada import ClipAdaGrad, Clipped, ClipRAdaGradD, ClipSGD
+from keras_clipada import (
+    ClipAdaGrad,
+    Clipped,
+    ClipRAdaGradD,
+    ClipSGD,
+    RelativeClipLevel,
+)
 
 tf = module_needs("tensorflow")
 
@@ -84,6 +91,27 @@ def test_with_other_options(option):
     check(lambda: ClipSGD(0.1, **option), compiled=True)
     if "beta_1" not in option:
         check(lambda: Clipped(keras.optimizers.SGD(0.1, **option)), compiled=True)
+
+
+@pytest.mark.parametrize(
+    "option",
+    sweep(
+        [
+            {"learning_rate_multipliers": {".": 0.5}, "skip_above": 4},
+            {"clip_level": 0.5, "clip_mode": "unit"},
+            *[
+                {"clip_level": level, "clip_mode": mode}
+                for level in (RelativeClipLevel(0.1), PolynomialDecay(1.0, 4, 0.1))
+                for mode in (*MODES, "unit")
+            ],
+        ],
+        lambda option: option.get("clip_level") == 0.5 or "skip_above" in option,
+    ),
+)
+def test_with_the_options_for_fine_tuning(option):
+    check(lambda: ClipAdaGrad(accumulator_mode="coordinate", **option), compiled=True)
+    if "skip_above" not in option:
+        check(lambda: Clipped(keras.optimizers.SGD(0.1), **option), compiled=True)
 
 
 @pytest.mark.parametrize("clip_mode", ["global", "variable"])

@@ -94,7 +94,9 @@ class WrappingOptimizer(keras.optimizers.Optimizer):
         """The wrapper's variables, then the inner optimizer's."""
         members = internals.family(self.inner_optimizer)
         inners = [v for member in members for v in member.variables]
-        return list({id(v): v for v in (*self._variables, *inners)}.values())
+        # Keras counts a decay that was assigned through the wrapper as the wrapper's.
+        own = [v for v in self._variables if v is not self.weight_decay]
+        return list({id(v): v for v in (*own, *inners)}.values())
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Set `variables` from a list of arrays."""
