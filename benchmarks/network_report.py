@@ -1,6 +1,6 @@
 """Tables and a chart from the losses of `networks.py`."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,6 +39,11 @@ class Results:
     def tuned(self, task: str, schedule: int, name: str) -> np.ndarray:
         """Return each seed's log loss, at the rate with the lowest mean."""
         return min(self.logs(task, schedule, name), key=np.mean)
+
+    def best(self, task: str, name: str) -> np.ndarray:
+        """Return each seed's log loss, at the best rate and schedule."""
+        each = (self.tuned(task, s, name) for s in range(len(SCHEDULES)))
+        return min(each, key=np.mean)
 
     def ends(self, task: str, schedule: int) -> tuple[str, str]:
         """Return the best and the worst of the fixed levels."""
@@ -103,13 +108,25 @@ def beside(results: Results, names: Sequence[str], peer: str) -> str:
     """The loss over a peer's, each at its best rate and schedule."""
 
     def best(task: str, name: str) -> float:
-        return min(results.tuned(task, s, name).mean() for s in range(len(SCHEDULES)))
+        return results.best(task, name).mean()
 
     rows = (
         [task, *(_ratio(np.exp(best(task, n) - best(task, peer))) for n in names)]
         for task in results.losses
     )
     return _table(["Task", *names], rows)
+
+
+def paired(results: Results, peers: Mapping[str, str]) -> str:
+    """As `beside`, with a peer for each name. A clear difference is bold."""
+
+    def cell(task: str, name: str) -> str:
+        gaps = results.best(task, name) - results.best(task, peers[name])
+        error, text = gaps.std(ddof=1) / len(gaps) ** 0.5, _ratio(np.exp(gaps.mean()))
+        return f"**{text}**" if abs(gaps.mean()) > max(0.01, 2 * error) else text
+
+    rows = ([task, *(cell(task, name) for name in peers)] for task in results.losses)
+    return _table(["Task", *peers], rows)
 
 
 def _ratio(value: float) -> str:

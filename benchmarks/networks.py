@@ -23,7 +23,7 @@ import numpy as np
 from network_runs import Contender, Trainer
 from network_tasks import HELD_OUT, TASKS
 
-from keras_clipada import ClipAdam, Clipped, ClipRAdaGradD
+from keras_clipada import ClipAdam, Clipped, ClipRAdaGradD, RelativeClipLevel
 
 # As multiples of a task's `rate`.
 RATES = np.array([1 / 9, 1 / 3, 1, 3])
@@ -60,7 +60,25 @@ SMALL_STATE = {
     "variable": _small_state(30, clip_level="auto", accumulator_mode="variable"),
     "coordinate": _small_state(100, clip_level="auto", accumulator_mode="coordinate"),
 }
-CONTENDERS = FIXED | ADAPTIVE | SMALL_STATE
+RELATIVE = {
+    f"{mode}, {ratio}": Contender(
+        partial(ClipAdam, clip_level=RelativeClipLevel(ratio), clip_mode=mode)
+    )
+    for mode in ("unit", "variable")
+    for ratio in (0.01, 0.1)
+}
+# Each is compared with the same level without skipping.
+_SKIPPED_LEVELS = {"level 1": (1, "Keras, level 1"), "auto": ("auto", "auto, global")}
+SKIPPING = {
+    f"{title}, skip {factor}": (
+        Contender(partial(_GLOBAL, clip_level=level, skip_above=factor)),
+        peer,
+    )
+    for title, (level, peer) in _SKIPPED_LEVELS.items()
+    for factor in (3, 10)
+}
+CONTENDERS = FIXED | ADAPTIVE | SMALL_STATE | RELATIVE
+CONTENDERS |= {name: contender for name, (contender, _) in SKIPPING.items()}
 
 
 def measure(name: str, out: Path) -> dict[str, np.ndarray]:
@@ -88,7 +106,9 @@ def main() -> None:
     shown = ["no clipping", "Keras, level 1", *ADAPTIVE]
     print(report.regrets(results, shown), end="\n\n")
     print(report.over_rates(results, shown), end="\n\n")
-    print(report.beside(results, list(SMALL_STATE), "auto, variable"))
+    print(report.beside(results, list(SMALL_STATE), "auto, variable"), end="\n\n")
+    print(report.paired(results, dict.fromkeys(RELATIVE, "Keras, level 1")), end="\n\n")
+    print(report.paired(results, {name: peer for name, (_, peer) in SKIPPING.items()}))
     if arguments.chart:
         report.chart(results, shown).savefig(arguments.chart, dpi=110)
 

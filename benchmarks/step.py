@@ -24,6 +24,10 @@ PARTS = {
         "`Clipped` beside `global_clipnorm` on ALBERT's shapes, ms",
         [["Adam"], ["Lion"], ["Lamb"], ["Nesterov SGD"]],
     ),
+    "options": (
+        "An option's time over the plain step's, on ALBERT's shapes",
+        [["ClipAdam"], ["ClipRAdaGradD"]],
+    ),
     "bert": ("BERT's shapes beside ALBERT's, ms", [[]]),
     "many": ("1,000 small variables, ms", [[]]),
     "memory": ("Peak memory on BERT's shapes, MB", [[name] for name in _PAIRS]),

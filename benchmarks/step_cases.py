@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_clipada import ClipAdam, Clipped, ClipRAdaGradD
+from keras_clipada import ClipAdam, Clipped, ClipRAdaGradD, RelativeClipLevel
 
 BACKEND = keras.backend.backend()
 Shapes = list[tuple[int, ...]]
@@ -170,6 +170,29 @@ WRAPPED = {
     "Lamb": keras.optimizers.Lamb,
     "Nesterov SGD": partial(keras.optimizers.SGD, momentum=0.9, nesterov=True),
 }
+
+
+def _decayed(cls: Any) -> Callable[[Shapes, Any], Step]:
+    # Keras numbers the variables that have no name. This gives them nine rates.
+    multipliers = {f"{digit}$": 0.9**digit for digit in range(1, 9)}
+    return _of(cls, learning_rate_multipliers=multipliers)
+
+
+def option_contenders(name: str) -> dict[str, Callable[[Shapes, Any], Step]]:
+    """Return one of our classes as it comes, and with each option for fine-tuning."""
+    cls = {"ClipAdam": ClipAdam, "ClipRAdaGradD": ClipRAdaGradD}[name]
+    schedule = keras.optimizers.schedules.CosineDecay(1.0, 10_000)
+    relative = RelativeClipLevel(0.001)
+    options = {
+        "rates by layer": _decayed(cls),
+        "schedule": _of(cls, clip_level=schedule),
+        "variable": _of(lambda: cls(clip_level=keras.Variable(1.0, trainable=False))),
+        "`skip_above`": _of(cls, skip_above=1000),
+        "by unit": _of(cls, clip_level=0.1, clip_mode="unit"),
+        "relative": _of(cls, clip_level=relative),
+        "relative, by unit": _of(cls, clip_level=relative, clip_mode="unit"),
+    }
+    return {name: _of(cls)} | {f"{name}, {k}": each for k, each in options.items()}
 
 
 def wrapped_contenders(name: str) -> dict[str, Callable[[Shapes, Any], Step]]:

@@ -10,7 +10,15 @@ from typing import Any
 
 import keras
 import numpy as np
-from step_cases import BACKEND, CONTENDERS, SHAPES, Step, draw, wrapped_contenders
+from step_cases import (
+    BACKEND,
+    CONTENDERS,
+    SHAPES,
+    Step,
+    draw,
+    option_contenders,
+    wrapped_contenders,
+)
 
 from keras_clipada import ClipAdaGrad, ClipAdam, ClipRAdaGradD, ClipSGD
 
@@ -66,6 +74,16 @@ def wrapped(name: str) -> Results:
     gradients = draw(shapes)
     contenders = wrapped_contenders(name).items()
     return interleaved({each: of(shapes, gradients) for each, of in contenders}, 60)
+
+
+def options(name: str) -> Results:
+    """Return each step's time over that of the plain step in the same round."""
+    shapes = SHAPES["albert"]
+    gradients = draw(shapes)
+    contenders = option_contenders(name).items()
+    times = interleaved({each: of(shapes, gradients) for each, of in contenders}, 60)
+    plain = times.pop(name)
+    return {each: list(np.divide(ms, plain)) for each, ms in times.items()}
 
 
 def bert() -> Results:

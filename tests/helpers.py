@@ -130,6 +130,16 @@ def train(optimizer, weights, gradients, compiled=False, dtype="float32"):
     return values(variables)
 
 
+def rates(model, multipliers):
+    """Return each variable's step along a gradient of 1, by its path."""
+    variables = model.trainable_variables
+    before = values(variables)
+    optimizer = sgd("own", clip_level=None, learning_rate_multipliers=multipliers)
+    stepper(optimizer, variables)([np.ones(v.shape, "float32") for v in variables])
+    steps = zip(variables, before, values(variables), strict=True)
+    return {v.path: float(np.mean(old - new)) for v, old, new in steps}
+
+
 def values(variables):
     return [np.array(keras.ops.convert_to_numpy(v), "float64") for v in variables]
 

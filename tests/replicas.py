@@ -4,8 +4,10 @@ import functools
 import json
 import sys
 
+import keras
 import numpy as np
-from helpers import fit, portable_but, small_data, small_model
+import pytest
+from helpers import count, fit, small_data, small_model, sweep
 from inner import INNER
 
 import keras_clipada
@@ -24,10 +26,33 @@ CASES = [
     ("Lion", {"clip_mode": "variable", "weight_decay": 0.1}, True),
     ("Nadam", {"clip_level": "auto", "gradient_accumulation_steps": 2}, True),
     ("SGD", {"clip_level": "auto", "momentum": 0.99}, True),
+    (
+        "ClipAdamW",
+        {
+            "clip_level": "relative",
+            "clip_mode": "unit",
+            "skip_above": 3,
+            "learning_rate_multipliers": {"embeddings": 0, "hidden": 0.5},
+        },
+        True,
+    ),
+    ("Adam", {"clip_level": "schedule", "skip_above": 10}, True),
+    ("ClipSGD", {"clip_level": "variable", "gradient_accumulation_steps": 2}, False),
 ]
+# A case goes to a worker as JSON, so it names a level that is an object.
+LEVELS = {
+    "relative": lambda: keras_clipada.RelativeClipLevel(0.1),
+    "schedule": lambda: keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.8),
+    "variable": lambda: keras.Variable(0.3, trainable=False),
+}
+skips_spikes = pytest.mark.filterwarnings("ignore:.* has skipped.*skip_above")
 # TensorFlow always runs one of our classes and one wrapper, both with accumulation.
 ALWAYS = [CASES[3], CASES[6]]
-SWEEP = portable_but([(case,) for case in CASES], *ALWAYS)
+SWEEP = sweep(
+    [(case,) for case in CASES],
+    lambda case: case not in CASES[-2:],
+    lambda case: case in ALWAYS,
+)
 # `Clipped` around each optimizer that it can wrap.
 WRAPPED = [(name, {}, True) for name in INNER]
 
@@ -44,8 +69,10 @@ def build(case):
     """Return the compiled model and the data of a case."""
     name, options, embedding = case
     options = {"clip_level": 0.3} | options
+    if options["clip_level"] in LEVELS:
+        options["clip_level"] = LEVELS[options["clip_level"]]()
     if name in INNER:
-        ours = {key: options.pop(key) for key in list(options) if "clip" in key}
+        ours = {k: options.pop(k) for k in list(options) if "clip" in k or "skip" in k}
         optimizer = keras_clipada.Clipped(INNER[name](0.02, **options), **ours)
     else:
         optimizer = getattr(keras_clipada, name)(0.02, **options)
@@ -56,6 +83,8 @@ def build(case):
 def _on_one_device(index):
     model, data = build([*CASES, *WRAPPED][index])
     fit(model, data)
+    if model.optimizer.skip_above:
+        assert 0 < count(model.optimizer.skipped_steps) < 6
     return model.get_weights()
 
 

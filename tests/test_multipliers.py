@@ -14,6 +14,7 @@ from helpers import (
     make,
     once,
     problem,
+    rates,
     reloaded,
     small_model,
     stepper,
@@ -142,16 +143,6 @@ def test_a_wrong_factor_is_named_with_its_pattern(factor):
 def test_clipped_says_where_rates_by_layer_are():
     with pytest.raises(ValueError, match=r"ClipAdamW.*MultiOptimizer"):
         Clipped(keras.optimizers.SGD(), learning_rate_multipliers={"a": 1})
-
-
-def rates(model, multipliers):
-    """Return each variable's step along a gradient of 1, by its path."""
-    variables = model.trainable_variables
-    before = values(variables)
-    optimizer = ClipSGD(1.0, clip_level=None, learning_rate_multipliers=multipliers)
-    stepper(optimizer, variables)([np.ones(v.shape, "float32") for v in variables])
-    steps = zip(variables, before, values(variables), strict=True)
-    return {v.path: float(np.mean(old - new)) for v, old, new in steps}
 
 
 def chain(*layers):

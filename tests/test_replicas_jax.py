@@ -34,6 +34,7 @@ def check(case, distribution):
     assert_close(model.get_weights(), replicas.on_one_device(case))
 
 
+@replicas.skips_spikes
 @pytest.mark.parametrize("case", replicas.SWEEP, ids=str)
 @pytest.mark.parametrize("distribution", [data_parallel, model_parallel])
 def test_fit_equals_one_device(case, distribution):

@@ -81,6 +81,7 @@ def test_an_infinity_on_the_second_replica_is_skipped_under_loss_scaling(
     assert count(optimizer.inner_optimizer.skipped_steps) == 1
 
 
+@replicas.skips_spikes
 @pytest.mark.parametrize(
     "case",
     [
@@ -124,6 +125,7 @@ def test_mirrored_moving_averages_equal_one_device(strategy, adam):
     assert_close(values(model.weights), values(single.weights))
 
 
+@replicas.skips_spikes
 @pytest.mark.parametrize(
     "cases",
     [replicas.CASES[:1], pytest.param(replicas.CASES, marks=pytest.mark.exhaustive)],

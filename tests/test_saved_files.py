@@ -17,6 +17,7 @@ from helpers import (
     everything,
     fit,
     make,
+    once,
     portable_but,
     small_model,
 )
@@ -44,6 +45,19 @@ def wrapped():
     return Clipped(inner, clip_level="auto")
 
 
+def fine_tuning():
+    optimizer = make(
+        "ClipAdam",
+        0.05,
+        clip_level=keras.Variable(0.2, trainable=False),
+        clip_mode="unit",
+        skip_above=1000,
+        learning_rate_multipliers={"hidden/bias": 0, "hidden": 0.5},
+    )
+    optimizer.weight_decay = keras.Variable(0.1, trainable=False)
+    return optimizer
+
+
 CASES = {
     "adam-auto-2-from-jax": adam,
     "adagrad-from-tensorflow": lambda: make(
@@ -53,6 +67,7 @@ CASES = {
         "ClipRAdamD", 0.002, accumulator_mode="variable", use_ema=True
     ),
     "wrapped-adamw-auto-2-from-torch": wrapped,
+    "fine-tuning-from-torch": fine_tuning,
 }
 
 
@@ -73,6 +88,16 @@ def test_saved_files_resume_as_if_training_had_not_stopped(case):
     fit(whole, epochs=2)
     fit(loaded, epochs=2)
     assert_close(everything(loaded), everything(whole), 1e-4)
+
+
+@once
+def test_a_file_saved_after_assigning_global_clipnorm_opens_and_clips_there():
+    """It is from a release that ignored the assignment, and so trained with "auto"."""
+    whole = small_model(make("ClipAdam", 0.05, clip_level="auto"))
+    fit(whole, epochs=EPOCHS)
+    loaded = keras.saving.load_model(SAVED / "assigned-global-clipnorm.keras")
+    assert_close(everything(loaded), everything(whole), 1e-4)
+    assert (loaded.optimizer.clip_level, loaded.optimizer.clip_mode) == (0.01, "global")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,22 @@ class AdaGrad(BaseOptimizer):
         x   = x - learning_rate * g / b
 
     It does not clip, so one large gradient slows every later step. Keras' `Adagrad`
-    is `accumulator_mode="coordinate"`. Arguments: see `ClipRAdaGradD`.
+    is `accumulator_mode="coordinate"`.
+
+    Args:
+        learning_rate: A number or a Keras schedule.
+        b0: The first value of b, which divides each step.
+        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
+        beta_1: Momentum: the decay of the gradients' average, in [0, 1). At 0 no slot
+            is made.
+        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
+        learning_rate_multipliers: A dict from regular expressions to factors. The first
+            that is found in a variable's `path` scales its step and its weight decay.
+        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
+            inside a `tf.function`, for a model of at most 500 variables.
+        **kwargs: Keras' options, such as `weight_decay` and
+            `gradient_accumulation_steps`.
     """
 
     _switches = Switches("AdaGrad")
@@ -55,7 +70,22 @@ class AdaGradD(BaseOptimizer):
     """AdaGrad with delay: the paper's Algorithm 2.
 
     Each step divides by the b from before its own gradient. It does not clip, so one
-    large gradient makes one large step. Arguments: see `ClipRAdaGradD`.
+    large gradient makes one large step.
+
+    Args:
+        learning_rate: A number or a Keras schedule.
+        b0: The first value of b, which divides each step. It must be positive.
+        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
+        beta_1: Momentum: the decay of the gradients' average, in [0, 1). At 0 no slot
+            is made.
+        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
+        learning_rate_multipliers: A dict from regular expressions to factors. The first
+            that is found in a variable's `path` scales its step and its weight decay.
+        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
+            inside a `tf.function`, for a model of at most 500 variables.
+        **kwargs: Keras' options, such as `weight_decay` and
+            `gradient_accumulation_steps`.
     """
 
     _switches = Switches("AdaGrad", delayed=True)
@@ -80,7 +110,24 @@ class AdaGradD(BaseOptimizer):
 class RAdaGrad(BaseOptimizer):
     """Reweighted AdaGrad: b^2 grows by `eta * |g|^2`.
 
-    It neither clips nor delays. Arguments: see `ClipRAdaGradD`.
+    It neither clips nor delays.
+
+    Args:
+        learning_rate: A number or a Keras schedule.
+        eta: The weight of each squared gradient in b^2: a number >= 0, or
+            `"lr_squared"` for the square of that step's learning rate.
+        b0: The first value of b, which divides each step.
+        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
+        beta_1: Momentum: the decay of the gradients' average, in [0, 1). At 0 no slot
+            is made.
+        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
+        learning_rate_multipliers: A dict from regular expressions to factors. The first
+            that is found in a variable's `path` scales its step and its weight decay.
+        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
+            inside a `tf.function`, for a model of at most 500 variables.
+        **kwargs: Keras' options, such as `weight_decay` and
+            `gradient_accumulation_steps`.
     """
 
     _switches = Switches("AdaGrad", reweights=True)
@@ -106,7 +153,22 @@ class RAdaGrad(BaseOptimizer):
 class RAdaGradD(BaseOptimizer):
     """Reweighted AdaGrad with delay: `ClipRAdaGradD` without clipping.
 
-    Arguments: see `ClipRAdaGradD`.
+    Args:
+        learning_rate: A number or a Keras schedule.
+        eta: The weight of each squared gradient in b^2: a number >= 0, or
+            `"lr_squared"` for the square of that step's learning rate.
+        b0: The first value of b, which divides each step. It must be positive.
+        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
+        beta_1: Momentum: the decay of the gradients' average, in [0, 1). At 0 no slot
+            is made.
+        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
+        learning_rate_multipliers: A dict from regular expressions to factors. The first
+            that is found in a variable's `path` scales its step and its weight decay.
+        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
+            inside a `tf.function`, for a model of at most 500 variables.
+        **kwargs: Keras' options, such as `weight_decay` and
+            `gradient_accumulation_steps`.
     """
 
     _switches = Switches("AdaGrad", reweights=True, delayed=True)
@@ -132,7 +194,33 @@ class RAdaGradD(BaseOptimizer):
 class ClipAdaGrad(BaseOptimizer):
     """AdaGrad on clipped gradients.
 
-    Arguments: see `ClipRAdaGradD`.
+        c   = min(1, clip_level / |g|) * g
+        b^2 = b^2 + |c|^2
+        x   = x - learning_rate * c / (b + epsilon)
+
+    Args:
+        learning_rate: A number or a Keras schedule.
+        clip_level: The largest norm that is let through: a positive number, `"auto"` to
+            follow the median norm, a `QuantileClipLevel`, a `RelativeClipLevel`, a
+            Keras schedule, a `keras.Variable`, or `None` for no clipping. While the
+            median is above both 1 and `b0`, `"auto"` also scales the gradient down.
+        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
+            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
+        skip_above: A factor of at least 1. An update is skipped if its global norm is
+            above that many times the largest that clipping would leave.
+        b0: The first value of b, which divides each step.
+        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
+        beta_1: Momentum: the decay of the gradients' average, in [0, 1). At 0 no slot
+            is made.
+        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
+        learning_rate_multipliers: A dict from regular expressions to factors. The first
+            that is found in a variable's `path` scales its step and its weight decay.
+        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
+            inside a `tf.function`, for a model of at most 500 variables.
+        **kwargs: Keras' options, such as `weight_decay` and
+            `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
+            are other ways to write `clip_level` and `clip_mode`.
     """
 
     _switches = Switches("AdaGrad", clips=True)
@@ -160,7 +248,29 @@ class ClipAdaGrad(BaseOptimizer):
 class ClipAdaGradD(BaseOptimizer):
     """AdaGrad with delay, on clipped gradients: `ClipRAdaGradD` with `eta=1`.
 
-    Arguments: see `ClipRAdaGradD`.
+    Args:
+        learning_rate: A number or a Keras schedule.
+        clip_level: The largest norm that is let through: a positive number, `"auto"` to
+            follow the median norm, a `QuantileClipLevel`, a `RelativeClipLevel`, a
+            Keras schedule, a `keras.Variable`, or `None` for no clipping. While the
+            median is above both 1 and `b0`, `"auto"` also scales the gradient down.
+        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
+            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
+        skip_above: A factor of at least 1. An update is skipped if its global norm is
+            above that many times the largest that clipping would leave.
+        b0: The first value of b, which divides each step. It must be positive.
+        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
+        beta_1: Momentum: the decay of the gradients' average, in [0, 1). At 0 no slot
+            is made.
+        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
+        learning_rate_multipliers: A dict from regular expressions to factors. The first
+            that is found in a variable's `path` scales its step and its weight decay.
+        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
+            inside a `tf.function`, for a model of at most 500 variables.
+        **kwargs: Keras' options, such as `weight_decay` and
+            `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
+            are other ways to write `clip_level` and `clip_mode`.
     """
 
     _switches = Switches("AdaGrad", clips=True, delayed=True)
@@ -188,7 +298,31 @@ class ClipAdaGradD(BaseOptimizer):
 class ClipRAdaGrad(BaseOptimizer):
     """Reweighted AdaGrad on clipped gradients: `ClipRAdaGradD` without delay.
 
-    Arguments: see `ClipRAdaGradD`.
+    Args:
+        learning_rate: A number or a Keras schedule.
+        clip_level: The largest norm that is let through: a positive number, `"auto"` to
+            follow the median norm, a `QuantileClipLevel`, a `RelativeClipLevel`, a
+            Keras schedule, a `keras.Variable`, or `None` for no clipping. While the
+            median is above both 1 and `b0`, `"auto"` also scales the gradient down.
+        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
+            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
+        skip_above: A factor of at least 1. An update is skipped if its global norm is
+            above that many times the largest that clipping would leave.
+        eta: The weight of each squared gradient in b^2: a number >= 0, or
+            `"lr_squared"` for the square of that step's learning rate.
+        b0: The first value of b, which divides each step.
+        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
+        beta_1: Momentum: the decay of the gradients' average, in [0, 1). At 0 no slot
+            is made.
+        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
+        learning_rate_multipliers: A dict from regular expressions to factors. The first
+            that is found in a variable's `path` scales its step and its weight decay.
+        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
+            inside a `tf.function`, for a model of at most 500 variables.
+        **kwargs: Keras' options, such as `weight_decay` and
+            `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
+            are other ways to write `clip_level` and `clip_mode`.
     """
 
     _switches = Switches("AdaGrad", clips=True, reweights=True)
@@ -225,26 +359,30 @@ class ClipRAdaGradD(BaseOptimizer):
 
     Args:
         learning_rate: The paper's gamma: a number or a Keras schedule.
-        clip_level: The paper's lambda: a positive number, `"auto"`, a
-            `QuantileClipLevel`, or `None` for no clipping. `"auto"` follows the median
-            norm. While that is above both 1 and `b0`, it also scales c down to that
-            size. For `ClipSGD` it bounds the step instead.
-        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`
-            or `"coordinate"`.
+        clip_level: The paper's lambda, the largest norm that is let through: a positive
+            number, `"auto"` to follow the median norm, a `QuantileClipLevel`, a
+            `RelativeClipLevel`, a Keras schedule, a `keras.Variable`, or `None` for no
+            clipping. While the median is above both 1 and `b0`, `"auto"` also scales
+            the gradient down.
+        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
+            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
+        skip_above: A factor of at least 1. An update is skipped if its global norm is
+            above that many times the largest that clipping would leave.
         eta: The weight of each squared gradient in b^2: a number >= 0, or
             `"lr_squared"` for the square of that step's learning rate.
-        b0: The first b. It must be positive in a class that delays.
-        accumulator_mode: What one b covers, with the same values as `clip_mode`.
-        beta_1: Momentum, as in Adam. At 0 no slot is made.
+        b0: The first value of b, which divides each step. It must be positive.
+        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
+        beta_1: Momentum: the decay of the gradients' average, in [0, 1). At 0 no slot
+            is made.
         epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
-        skip_nonfinite: Whether a gradient with a NaN or an infinity skips the update
-            and counts in `skipped_steps`.
+        learning_rate_multipliers: A dict from regular expressions to factors. The first
+            that is found in a variable's `path` scales its step and its weight decay.
+        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for a model of at most 500 variables. Other
-            backends ignore it.
+            inside a `tf.function`, for a model of at most 500 variables.
         **kwargs: Keras' options, such as `weight_decay` and
-            `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and
-            `clipvalue` are other ways to write `clip_level` and `clip_mode`.
+            `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
+            are other ways to write `clip_level` and `clip_mode`.
 
     Examples:
         >>> import keras

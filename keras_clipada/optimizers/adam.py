@@ -34,11 +34,29 @@ class ClipAdam(BaseOptimizer):
     This is the one to try first. With `clip_level=None` it is Keras' `Adam`.
 
     Args:
+        learning_rate: A number or a Keras schedule.
+        clip_level: The largest norm that is let through: a positive number, `"auto"` to
+            follow the median norm, a `QuantileClipLevel`, a `RelativeClipLevel`, a
+            Keras schedule, a `keras.Variable`, or `None` for no clipping. While the
+            median is above both 1 and `b0`, `"auto"` also scales the gradient down.
+        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
+            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
+        skip_above: A factor of at least 1. An update is skipped if its global norm is
+            above that many times the largest that clipping would leave.
+        b0: The first value of b, which divides each step.
+        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
+        beta_1: Momentum: the decay of the gradients' average, in [0, 1).
         beta_2: The decay of b^2, in [0, 1).
-        bias_correction: Whether to make up for the averages starting at zero, as
-            Keras' `Adam` does.
-        **kwargs: Keras' options. For these and the other arguments, see
-            `ClipRAdaGradD`.
+        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
+        bias_correction: Whether to make up for the averages starting at zero.
+        learning_rate_multipliers: A dict from regular expressions to factors. The first
+            that is found in a variable's `path` scales its step and its weight decay.
+        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
+            inside a `tf.function`, for a model of at most 500 variables.
+        **kwargs: Keras' options, such as `weight_decay` and
+            `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
+            are other ways to write `clip_level` and `clip_mode`.
 
     Examples:
         >>> import keras
@@ -74,8 +92,33 @@ class ClipAdam(BaseOptimizer):
 class ClipAdamW(BaseOptimizer):
     """`ClipAdam` with the default weight decay of Keras' `AdamW`.
 
-    The decay is apart from the gradient, so it is not clipped. Arguments: see
-    `ClipAdam`.
+    The decay is apart from the gradient, so it is not clipped.
+
+    Args:
+        learning_rate: A number or a Keras schedule.
+        clip_level: The largest norm that is let through: a positive number, `"auto"` to
+            follow the median norm, a `QuantileClipLevel`, a `RelativeClipLevel`, a
+            Keras schedule, a `keras.Variable`, or `None` for no clipping. While the
+            median is above both 1 and `b0`, `"auto"` also scales the gradient down.
+        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
+            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
+        skip_above: A factor of at least 1. An update is skipped if its global norm is
+            above that many times the largest that clipping would leave.
+        b0: The first value of b, which divides each step.
+        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
+        beta_1: Momentum: the decay of the gradients' average, in [0, 1).
+        beta_2: The decay of b^2, in [0, 1).
+        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
+        bias_correction: Whether to make up for the averages starting at zero.
+        weight_decay: Each step shrinks the weights by this times the learning rate.
+        learning_rate_multipliers: A dict from regular expressions to factors. The first
+            that is found in a variable's `path` scales its step and its weight decay.
+        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
+            inside a `tf.function`, for a model of at most 500 variables.
+        **kwargs: Keras' options, such as `use_ema` and `gradient_accumulation_steps`.
+            `clipnorm`, `global_clipnorm` and `clipvalue` are other ways to write
+            `clip_level` and `clip_mode`.
     """
 
     _switches = Switches("Adam", clips=True)
@@ -108,7 +151,34 @@ class ClipRAdam(BaseOptimizer):
 
     "R" means reweighted, not Rectified Adam: `eta` multiplies each square that enters
     b^2. `eta="lr_squared"` makes b proportional to the learning rate, which then nearly
-    cancels. Arguments: see `ClipAdam`.
+    cancels.
+
+    Args:
+        learning_rate: A number or a Keras schedule.
+        clip_level: The largest norm that is let through: a positive number, `"auto"` to
+            follow the median norm, a `QuantileClipLevel`, a `RelativeClipLevel`, a
+            Keras schedule, a `keras.Variable`, or `None` for no clipping. While the
+            median is above both 1 and `b0`, `"auto"` also scales the gradient down.
+        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
+            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
+        skip_above: A factor of at least 1. An update is skipped if its global norm is
+            above that many times the largest that clipping would leave.
+        eta: The weight of each squared gradient in b^2: a number >= 0, or
+            `"lr_squared"` for the square of that step's learning rate.
+        b0: The first value of b, which divides each step.
+        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
+        beta_1: Momentum: the decay of the gradients' average, in [0, 1).
+        beta_2: The decay of b^2, in [0, 1).
+        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
+        bias_correction: Whether to make up for the averages starting at zero.
+        learning_rate_multipliers: A dict from regular expressions to factors. The first
+            that is found in a variable's `path` scales its step and its weight decay.
+        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
+            inside a `tf.function`, for a model of at most 500 variables.
+        **kwargs: Keras' options, such as `weight_decay` and
+            `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
+            are other ways to write `clip_level` and `clip_mode`.
     """
 
     _switches = Switches("Adam", clips=True, reweights=True)
@@ -141,8 +211,34 @@ class ClipRAdamD(BaseOptimizer):
 
     "R" means reweighted, not Rectified Adam. Each step divides by a b that has not
     seen its gradient, so a coordinate that has long been zero, such as a rare token's,
-    takes a huge step once `b0` has decayed. Prefer `ClipAdam`, which lists the
-    arguments.
+    takes a huge step once `b0` has decayed. Prefer `ClipAdam`.
+
+    Args:
+        learning_rate: A number or a Keras schedule.
+        clip_level: The largest norm that is let through: a positive number, `"auto"` to
+            follow the median norm, a `QuantileClipLevel`, a `RelativeClipLevel`, a
+            Keras schedule, a `keras.Variable`, or `None` for no clipping. While the
+            median is above both 1 and `b0`, `"auto"` also scales the gradient down.
+        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
+            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
+        skip_above: A factor of at least 1. An update is skipped if its global norm is
+            above that many times the largest that clipping would leave.
+        eta: The weight of each squared gradient in b^2: a number >= 0, or
+            `"lr_squared"` for the square of that step's learning rate.
+        b0: The first value of b, which divides each step. It must be positive.
+        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
+        beta_1: Momentum: the decay of the gradients' average, in [0, 1).
+        beta_2: The decay of b^2, in [0, 1).
+        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
+        bias_correction: Whether to make up for the averages starting at zero.
+        learning_rate_multipliers: A dict from regular expressions to factors. The first
+            that is found in a variable's `path` scales its step and its weight decay.
+        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
+            inside a `tf.function`, for a model of at most 500 variables.
+        **kwargs: Keras' options, such as `weight_decay` and
+            `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
+            are other ways to write `clip_level` and `clip_mode`.
     """
 
     _switches = Switches("Adam", clips=True, reweights=True, delayed=True)
@@ -173,7 +269,25 @@ class ClipRAdamD(BaseOptimizer):
 class RAdamD(BaseOptimizer):
     """Reweighted Adam with delay: `ClipRAdamD` without clipping, and with its hazard.
 
-    "R" means reweighted, not Rectified Adam. Arguments: see `ClipAdam`.
+    "R" means reweighted, not Rectified Adam.
+
+    Args:
+        learning_rate: A number or a Keras schedule.
+        eta: The weight of each squared gradient in b^2: a number >= 0, or
+            `"lr_squared"` for the square of that step's learning rate.
+        b0: The first value of b, which divides each step. It must be positive.
+        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
+        beta_1: Momentum: the decay of the gradients' average, in [0, 1).
+        beta_2: The decay of b^2, in [0, 1).
+        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
+        bias_correction: Whether to make up for the averages starting at zero.
+        learning_rate_multipliers: A dict from regular expressions to factors. The first
+            that is found in a variable's `path` scales its step and its weight decay.
+        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
+            inside a `tf.function`, for a model of at most 500 variables.
+        **kwargs: Keras' options, such as `weight_decay` and
+            `gradient_accumulation_steps`.
     """
 
     _switches = Switches("Adam", reweights=True, delayed=True)

@@ -41,13 +41,16 @@ class Clipped(GuardedOptimizer, WrappingOptimizer):
         inner_optimizer: A Keras optimizer, or a subclass of your own, that does not
             clip. If it has trained, it keeps its state. The groups of a
             `MultiOptimizer` share one norm and one decision to skip.
-        clip_level: A positive number, `"auto"`, a `QuantileClipLevel`, or `None` to
-            skip non-finite gradients without clipping. `"auto"` also scales large
-            gradients down for Keras' adaptive optimizers, and bounds a step of `SGD`.
-        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`
-            or `"coordinate"`.
-        skip_nonfinite: Whether a gradient with a NaN or an infinity skips the update
-            and counts in `skipped_steps`.
+        clip_level: The largest norm that is let through: a positive number, `"auto"` to
+            follow the median norm, a `QuantileClipLevel`, a `RelativeClipLevel`, a
+            Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"` also
+            scales large gradients down for Keras' adaptive optimizers, and bounds a
+            step of `SGD`.
+        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
+            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
+        skip_above: A factor of at least 1. An update is skipped if its global norm is
+            above that many times the largest that clipping would leave.
+        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
         jit_compile: On TensorFlow, whether XLA compiles the step, with the inner
             optimizer's part. `"auto"` compiles it inside a `tf.function`, for a model
             of at most 500 variables. Other backends ignore it.

@@ -26,7 +26,28 @@ class ClipSGD(BaseOptimizer):
         x = x - learning_rate * min(1, clip_level / |g|) * g
 
     Momentum is an average, as in Adam: Keras' `SGD(rate, momentum)` corresponds to
-    `ClipSGD(rate / (1 - momentum), beta_1=momentum)`. Arguments: see `ClipRAdaGradD`.
+    `ClipSGD(rate / (1 - momentum), beta_1=momentum)`.
+
+    Args:
+        learning_rate: A number or a Keras schedule.
+        clip_level: The largest norm that is let through: a positive number, `"auto"` to
+            follow the median norm, a `QuantileClipLevel`, a `RelativeClipLevel`, a
+            Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"` also
+            bounds the step.
+        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
+            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
+        skip_above: A factor of at least 1. An update is skipped if its global norm is
+            above that many times the largest that clipping would leave.
+        beta_1: Momentum: the decay of the gradients' average, in [0, 1). At 0 no slot
+            is made.
+        learning_rate_multipliers: A dict from regular expressions to factors. The first
+            that is found in a variable's `path` scales its step and its weight decay.
+        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
+            inside a `tf.function`, for a model of at most 500 variables.
+        **kwargs: Keras' options, such as `weight_decay` and
+            `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
+            are other ways to write `clip_level` and `clip_mode`.
     """
 
     _switches = Switches("SGD", clips=True)
