@@ -100,8 +100,11 @@ class Trainer:
 def _draw(task: Task, seed: int) -> np.ndarray:
     """Return the rows of each step."""
     rng, count = np.random.default_rng(seed), len(task.rows.train.y)
-    if not task.switches:
+    if not (task.switches or task.bad_batches):
         return rng.integers(count, size=(task.steps, task.batch), dtype="int32")
     rows = rng.integers(count // 2, size=(task.steps, task.batch), dtype="int32")
-    rows[task.steps // 2 :] += count // 2
+    if task.switches:
+        rows[task.steps // 2 :] += count // 2
+    else:
+        rows[rng.random(task.steps) < task.bad_batches] += count // 2
     return rows

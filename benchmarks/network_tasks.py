@@ -1,7 +1,7 @@
 """Twelve small Keras models, each with its data and its way of going wrong."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import keras
@@ -20,6 +20,8 @@ class Task(NamedTuple):
     Attributes:
         switches: Whether the first half of the run draws from the first half of the
             rows, and the second from the second.
+        bad_batches: The share of batches that are drawn from the second half of the
+            rows. All others are drawn from the first.
         frozen: How many variables get no gradient in the first half of the run.
     """
 
@@ -32,6 +34,7 @@ class Task(NamedTuple):
     switches: bool = False
     frozen: int = 0
     seeds: int = 10
+    bad_batches: float = 0.0
 
 
 def _dense(shape: tuple[int, ...], outputs: int) -> keras.Model:
@@ -171,6 +174,21 @@ def transformer_text() -> Task:
     return Task(build, data.text(12), CROSS_ENTROPY, 0.01, batch=4)
 
 
+def _with_bad_batches(task: Task, share: float, x_unit: int, y_unit: int) -> Task:
+    """Whole batches come from a source that has other units."""
+    (x, y), test = task.rows
+    both = Rows(np.concatenate([x, x_unit * x]), np.concatenate([y, y_unit * y]))
+    return task._replace(rows=Split(both, test), bad_batches=share)
+
+
+def bad_pixels(share: float) -> Task:
+    return _with_bad_batches(_digits(), share, x_unit=255, y_unit=1)
+
+
+def bad_delays(share: float) -> Task:
+    return _with_bad_batches(_regression(data.flights()), share, x_unit=1, y_unit=60)
+
+
 # "auto" was chosen on these.
 CHOSEN_ON: dict[str, Callable[[], Task]] = {
     "medical spending": lambda: _regression(data.health("meddol", 1000)),
@@ -189,3 +207,9 @@ HELD_OUT: dict[str, Callable[[], Task]] = {
     "LoRA": lora,
 }
 TASKS = CHOSEN_ON | HELD_OUT
+# Made to find where skipping beats clipping.
+BAD_BATCHES: dict[str, Callable[[], Task]] = {
+    f"{title}, {share:.0%} bad batches": partial(task, share)
+    for title, task in (("digits", bad_pixels), ("flight delays", bad_delays))
+    for share in (0.02, 0.1)
+}

@@ -21,7 +21,7 @@ import level_rules as rules
 import network_report as report
 import numpy as np
 from network_runs import Contender, Trainer
-from network_tasks import HELD_OUT, TASKS
+from network_tasks import BAD_BATCHES, HELD_OUT, TASKS
 
 from keras_clipada import ClipAdam, Clipped, ClipRAdaGradD, RelativeClipLevel
 
@@ -68,13 +68,13 @@ RELATIVE = {
     for ratio in (0.01, 0.1)
 }
 # Each is compared with the same level without skipping.
-_SKIPPED_LEVELS = {"level 1": (1, "Keras, level 1"), "auto": ("auto", "auto, global")}
+_SKIPPED_LEVELS = {"Keras, level 1": 1, "auto, global": "auto"}
 SKIPPING = {
-    f"{title}, skip {factor}": (
+    f"level {level}, skip above {factor}": (
         Contender(partial(_GLOBAL, clip_level=level, skip_above=factor)),
         peer,
     )
-    for title, (level, peer) in _SKIPPED_LEVELS.items()
+    for peer, level in _SKIPPED_LEVELS.items()
     for factor in (3, 10)
 }
 CONTENDERS = FIXED | ADAPTIVE | SMALL_STATE | RELATIVE
@@ -83,9 +83,9 @@ CONTENDERS |= {name: contender for name, (contender, _) in SKIPPING.items()}
 
 def measure(name: str, out: Path) -> dict[str, np.ndarray]:
     """Return each contender's losses on a task, by schedule, rate and seed."""
-    task, trainer, losses = TASKS[name](), None, {}
-    for label, contender in CONTENDERS.items():
-        path = out / f"{name} - {label}.npy"
+    task, trainer, losses = (TASKS | BAD_BATCHES)[name](), None, {}
+    for label in CONTENDERS if name in TASKS else [*_SKIPPED_LEVELS, *SKIPPING]:
+        path, contender = out / f"{name} - {label}.npy", CONTENDERS[label]
         if not path.exists():
             trainer = trainer or Trainer(task)
             rates = task.rate * contender.pace * RATES
@@ -100,15 +100,21 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="where to save a chart")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
+    names = [*TASKS, *BAD_BATCHES]
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        losses = pool.map(partial(measure, out=arguments.out), TASKS)
-        results = report.Results(dict(zip(TASKS, losses, strict=True)), FIXED, HELD_OUT)
+        each = pool.map(partial(measure, out=arguments.out), names)
+        losses = dict(zip(names, each, strict=True))
+    results = report.Results({name: losses[name] for name in TASKS}, FIXED, HELD_OUT)
     shown = ["no clipping", "Keras, level 1", *ADAPTIVE]
-    print(report.regrets(results, shown), end="\n\n")
-    print(report.over_rates(results, shown), end="\n\n")
-    print(report.beside(results, list(SMALL_STATE), "auto, variable"), end="\n\n")
-    print(report.paired(results, dict.fromkeys(RELATIVE, "Keras, level 1")), end="\n\n")
-    print(report.paired(results, {name: peer for name, (_, peer) in SKIPPING.items()}))
+    unskipped = {name: peer for name, (_, peer) in SKIPPING.items()}
+    print(
+        report.regrets(results, shown),
+        report.over_rates(results, shown),
+        report.beside(results, list(SMALL_STATE), "auto, variable"),
+        report.paired(results, dict.fromkeys(RELATIVE, "Keras, level 1")),
+        report.paired(report.Results(losses, FIXED, HELD_OUT), unskipped),
+        sep="\n\n",
+    )
     if arguments.chart:
         report.chart(results, shown).savefig(arguments.chart, dpi=110)
 
