@@ -103,6 +103,15 @@ def test_a_tracked_level_skips_a_spike_but_learns_a_lasting_rise(kind, level):
 
 
 @once
+def test_skipped_spikes_do_not_raise_an_automatic_level_until_they_get_in():
+    gradients = np.random.default_rng(0).normal(size=(600, 1, 8)).astype("float32")
+    gradients[9::10] = 20
+    optimizer = ClipAdam(clip_level="auto", skip_above=5)
+    train(optimizer, [np.zeros(8)], gradients)
+    assert count(optimizer.skipped_steps) == 60
+
+
+@once
 def test_spikes_are_skipped_without_skip_nonfinite():
     optimizer = sgd("own", skip_above=2, skip_nonfinite=False)
     assert_close(train(optimizer, [[0.0, 0.0]], of_norms([3, 1])), [[-0.6, -0.8]])

@@ -5,7 +5,8 @@ with `benchmarks/networks.py` and `benchmarks/levels.py`.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,25 +36,37 @@ _RISE, _SINK, _HIGHEST = 0.004, -0.001, math.log(32)
 _SAFE_STEP, _SAFE_SHARE = 0.5, 0.1
 
 
+class Followed(NamedTuple):
+    """What "auto" makes of one norm.
+
+    Attributes:
+        usual: The level before it is lowered for the receiver's sake, so it tells what
+            a spike is.
+        gain: Any factor for all gradients.
+        after_spike: Gives the state to store if the update is skipped as a spike.
+    """
+
+    level: Tensor
+    usual: Tensor
+    gain: Tensor | None
+    after: list[Tensor]
+    after_spike: Callable[[], list[Tensor]]
+
+
 def follow(
     stored: Sequence[Tensor],
     norm: Tensor,
     direction: Tensor,
     receiver: Receiver,
     dtype: str,
-) -> tuple[Tensor, Tensor, Tensor | None, list[Tensor]]:
-    """Return the level, the usual level, any factor for all gradients, and the state.
-
-    The usual level is not lowered for the receiver's sake, so it tells what a spike
-    is. `direction` is a sample of the entries of g / |g|.
-    """
+) -> Followed:
+    """Take one norm into account. `direction` is a sample of the entries of g / |g|."""
     state = auto_state.unpack(stored)
     # This leaves room for the boost, and keeps 1 / norm a normal number.
     norm = ops.minimum(norm, float(np.finfo(dtype).max) / 1024)
     typical, after = _track(state, norm)
     raised = ops.exp(state.boost)
     usual = typical * raised
-    after = _test_for_bias(after, norm / usual - 1, direction)
 
     gain = None
     if receiver.ceiling is not None:
@@ -63,17 +76,19 @@ def follow(
         ceiling = ops.maximum(ops.largest(after.ceiling), receiver.ceiling)
         typical, gain = _fit_under(ceiling, typical, state.fall)
 
-    is_seen = norm > 0
-    *scalars, vector = auto_state.pack(after)
-    pairs = zip(scalars, stored, strict=False)
-    return (
-        typical * raised,
-        usual,
-        gain,
-        [
-            *(ops.where(is_seen, new, old) for new, old in pairs),
+    def packed(new: AutoState) -> list[Tensor]:
+        is_seen = norm > 0
+        *scalars, vector = auto_state.pack(new)
+        pairs = zip(scalars, stored, strict=False)
+        return [
+            *(ops.where(is_seen, now, before) for now, before in pairs),
             ops.where(is_seen[..., None], vector, stored[-1]),
-        ],
+        ]
+
+    tested = _test_for_bias(after, norm / usual - 1, direction)
+    # As evidence of bias, skipped spikes would raise the level until they got in.
+    return Followed(
+        typical * raised, usual, gain, packed(tested), lambda: packed(after)
     )
 
 

@@ -4,7 +4,7 @@ Those that follow the norms over time are here, and the others in `given.py`.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from keras_clipada._backends import ops
@@ -77,12 +77,13 @@ class AutoClipper(Clipper):
         norms = measured.norms(self._mode)
         direction = self._sample.direction(measured.gradients, norms)
         dtype = measured.dtype
-        levels, usual, gain, after = auto.follow(
+        levels, usual, gain, after, after_spike = auto.follow(
             state, norms.value, direction, receiver, dtype
         )
         if receiver.stride is not None:
             levels = auto.shorten(levels, receiver.stride, self._mode, dtype)
-        return _tracked_plan(measured, norms, levels, usual, after, gain)
+        plan = _tracked_plan(measured, norms, levels, usual, after, gain)
+        return replace(plan, after_spike=after_spike)
 
 
 def _for_each_norm(shapes: Sequence[Shape], mode: ClipMode, count: int) -> list[Shape]:

@@ -39,6 +39,7 @@ class Plan:
         level: For the record.
         next_state: Stored only if the update is taken, or skipped as a finite spike.
         overall: Gives the global norm that `skip_above` multiplies, if not `level`.
+        after_spike: Gives the state after a skipped spike, if not `next_state`.
     """
 
     clipping: Clipping
@@ -46,6 +47,7 @@ class Plan:
     level: Tensor
     next_state: Sequence[Tensor] = ()
     overall: Callable[[], Tensor] | None = None
+    after_spike: Callable[[], Sequence[Tensor]] | None = None
 
 
 class Clipper(Protocol):

@@ -51,4 +51,5 @@ def split(joined: Tensor, values: Gradients) -> Gradients:
 def totals(parts: Gradients, dtype: str) -> Tensor:
     """Return a vector of each variable's sum over its units."""
     zero = ops.cast(0.0, dtype)
-    return ops.stack([zero if part is None else ops.total(part) for part in parts])
+    # Without `abs`, XLA turns this sum of sums into a second pass over the gradient.
+    return ops.stack([zero if p is None else ops.total(abs(p)) for p in parts])

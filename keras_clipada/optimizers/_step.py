@@ -118,6 +118,7 @@ class Step:
             level = plan.level if plan.overall is None else plan.overall()
             # An automatic level is 0 until it has seen a few norms.
             is_spike = (level > 0) & (whole.value > self.skip_above * level)
+            after_spike = plan.after_spike() if plan.after_spike else plan.next_state
             is_taken = ~is_spike if is_taken is None else is_taken & ~is_spike
         if is_taken is None:
             action()
@@ -127,7 +128,7 @@ class Step:
         if is_spike is not None:
             # The level must see the norm, or a lasting rise would be skipped for ever.
             is_seen = is_spike & plan.is_sound
-            pairs = zip(plan.next_state, self.state.read(), strict=False)
+            pairs = zip(after_spike, self.state.read(), strict=False)
             self.state.commit([ops.where(is_seen, new, old) for new, old in pairs])
             self.record.note_spike(is_seen, whole, plan)
 
