@@ -45,7 +45,7 @@ def column_squares(x: Tensor) -> Tensor:
     table = x.reshape(-1, x.shape[-1])
     if table.numel() <= _CPU_PIECE or not table.is_cpu:
         return table.square().sum(0)
-    first, *rest = table.split(max(_CPU_PIECE // 4 // table.shape[1], 1))
+    first, *rest = table.split(max(_CPU_PIECE // table.shape[1], 1))
     sums = first.square()
     for piece in rest:
         sums[: len(piece)].addcmul_(piece, piece)
