@@ -8,6 +8,7 @@ nav:
   - Using it:
       - choosing.md
       - wrapping.md
+      - fine-tuning.md
       - migrating.md
       - levels.md
       - diagnostics.md

@@ -107,6 +107,7 @@ def main() -> None:
     results = report.Results({name: losses[name] for name in TASKS}, FIXED, HELD_OUT)
     shown = ["no clipping", "Keras, level 1", *ADAPTIVE]
     unskipped = {name: peer for name, (_, peer) in SKIPPING.items()}
+    unskipped["auto, global"] = "Keras, level 1"
     print(
         report.regrets(results, shown),
         report.over_rates(results, shown),
