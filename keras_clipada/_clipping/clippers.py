@@ -3,11 +3,10 @@
 Those that follow the norms over time are here, and the others in `given.py`.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from keras_clipada._backends import ops
 from keras_clipada._clipping import auto, auto_state, quantile
 from keras_clipada._clipping.given import GivenClipper, RelativeClipper, Unclipped
 from keras_clipada._clipping.levels import (
@@ -16,7 +15,7 @@ from keras_clipada._clipping.levels import (
     RelativeClipLevel,
 )
 from keras_clipada._clipping.norms import Measured, Norms
-from keras_clipada._clipping.plans import Clipper, NormClipping, Plan, combined
+from keras_clipada._clipping.plans import Clipper, Plan, TrackedClipping, combined
 from keras_clipada._clipping.receiver import Receiver
 from keras_clipada._clipping.sample import Sample
 from keras_clipada._types import ClipMode, Shape, Tensor, Variable
@@ -82,8 +81,7 @@ class AutoClipper(Clipper):
         )
         if receiver.stride is not None:
             levels = auto.shorten(levels, receiver.stride, self._mode, dtype)
-        plan = _tracked_plan(measured, norms, levels, usual, after, gain)
-        return replace(plan, after_spike=after_spike)
+        return _tracked_plan(measured, norms, levels, usual, after, gain, after_spike)
 
 
 def _for_each_norm(shapes: Sequence[Shape], mode: ClipMode, count: int) -> list[Shape]:
@@ -97,9 +95,13 @@ def _tracked_plan(
     usual: Tensor,
     after: Sequence[Tensor],
     gain: Tensor | None = None,
+    after_spike: Callable[[], Sequence[Tensor]] | None = None,
 ) -> Plan:
-    clipping = NormClipping(norms, levels, gain)
-    # A level of 0 is still observing.
-    clipping.clipped = ops.some(clipping.exceeds & (levels > 0))
-    reported = combined(levels)
-    return Plan(clipping, measured.is_finite, reported, after, lambda: combined(usual))
+    return Plan(
+        TrackedClipping(norms, levels, gain),
+        measured.is_finite,
+        combined(levels),
+        after,
+        overall=lambda: combined(usual),
+        after_spike=after_spike,
+    )

@@ -77,11 +77,9 @@ class Measured:
     @cached_property
     def whole(self) -> Norms:
         """The global norm. It is finite exactly when every entry is."""
-        squares, unit = (
-            ops.where(self._all_fit, self._plain, self._shrunk),
-            self._shrink,
-        )
-        return Norms(ops.sqrt(ops.total(squares)), ops.sqrt(squares), unit, self.dtype)
+        squares = ops.where(self._all_fit, self._plain, self._shrunk)
+        norm = ops.sqrt(ops.total(squares))
+        return Norms(norm, ops.sqrt(squares), self._shrink, self.dtype)
 
     @cached_property
     def each(self) -> Norms:

@@ -70,14 +70,19 @@ class _Factors:
     """
 
     def __init__(self, norms: Norms, level: Tensor, gain: Tensor | None = None) -> None:
-        self.exceeds = norms.scaled > level * norms.unit
+        self._level = level
+        self._exceeds = norms.scaled > level * norms.unit
         self.unit = norms.unit
-        self.factor = ops.where(self.exceeds, level / norms.scaled, 1 / norms.unit)
+        self.factor = ops.where(self._exceeds, level / norms.scaled, 1 / norms.unit)
         if gain is not None:
             self.factor = self.factor * gain
         self._squares = (norms.parts * self.factor) ** 2
         self.largest_square = ops.total(self._squares)
-        self.clipped = ops.some(self.exceeds)
+        self.clipped = ops.some(self._counted())
+
+    def _counted(self) -> Tensor:
+        """Say which of the norms count as clipped."""
+        return self._exceeds
 
 
 class NormClipping(_Factors):
@@ -104,6 +109,13 @@ class NoClipping(NormClipping):
 
     def apply(self, values: Gradients) -> Gradients:
         return values
+
+
+class TrackedClipping(NormClipping):
+    """For a level that follows the norms. While it is 0, it only observes them."""
+
+    def _counted(self) -> Tensor:
+        return self._exceeds & (self._level > 0)
 
 
 class UnitClipping(_Factors):

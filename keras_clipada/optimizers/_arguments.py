@@ -224,17 +224,16 @@ def check_wrapper_arguments(
     given = _translate_keras_clipping(_without_unset_clipping(given))
     allowed = [*_CLIPPING, "skip_nonfinite", "jit_compile", "name"]
     for name, value in given.items():
-        if name == "learning_rate_multipliers":
-            raise ValueError(
-                f"Clipped has no argument `{name}`. Use a class that has, such as "
-                "ClipAdamW, or wrap a `keras.optimizers.MultiOptimizer`. "
-                f"Received: {name}={value!r}"
-            )
         if name not in allowed:
+            advice = (
+                "Use a class that has, such as ClipAdamW, or wrap a "
+                "`keras.optimizers.MultiOptimizer`."
+                if name == "learning_rate_multipliers"
+                else f"It takes: {', '.join(allowed)}. The rate and all other options "
+                "are set on `inner_optimizer`."
+            )
             raise ValueError(
-                f"Clipped has no argument `{name}`. It takes: {', '.join(allowed)}. "
-                "The rate and all other options are set on `inner_optimizer`. "
-                f"Received: {name}={value!r}"
+                f"Clipped has no argument `{name}`. {advice} Received: {name}={value!r}"
             )
     return _checked(given, is_delayed=False)
 

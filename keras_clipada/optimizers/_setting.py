@@ -8,8 +8,8 @@ import keras
 
 from keras_clipada import _checks
 from keras_clipada._backends import ops
-from keras_clipada._clipping.clippers import ClipLevel
-from keras_clipada._clipping.given import GivenClipper, Unclipped
+from keras_clipada._clipping.clippers import ClipLevel, make_clipper
+from keras_clipada._clipping.given import GivenClipper
 from keras_clipada._clipping.levels import MovingLevel
 from keras_clipada._clipping.plans import Clipper
 from keras_clipada._types import ClipMode, Tensor, Variable
@@ -80,8 +80,7 @@ class Setting:
             return GivenClipper(level_now, self.mode, variables)
         if self.assigned is None:
             return None
-        level = self.assigned.level
-        return GivenClipper(level, self.mode, variables) if level else Unclipped()
+        return make_clipper(self.level, self.mode, variables)
 
 
 class KerasClipping:
