@@ -40,10 +40,13 @@ class Results:
         """Return each seed's log loss, at the rate with the lowest mean."""
         return min(self.logs(task, schedule, name), key=np.mean)
 
-    def best(self, task: str, name: str) -> np.ndarray:
-        """Return each seed's log loss, at the best rate and schedule."""
-        each = (self.tuned(task, s, name) for s in range(len(SCHEDULES)))
-        return min(each, key=np.mean)
+    def gaps(self, task: str, name: str, peer: str) -> np.ndarray:
+        """Return each seed's log(loss / peer's), each at its best rate and schedule."""
+        own, peers = (
+            min((self.tuned(task, s, each) for s in range(len(SCHEDULES))), key=np.mean)
+            for each in (name, peer)
+        )
+        return own - peers
 
     def ends(self, task: str, schedule: int) -> tuple[str, str]:
         """Return the best and the worst of the fixed levels."""
@@ -106,12 +109,8 @@ def over_rates(results: Results, names: Sequence[str]) -> str:
 
 def beside(results: Results, names: Sequence[str], peer: str) -> str:
     """The loss over a peer's, each at its best rate and schedule."""
-
-    def best(task: str, name: str) -> float:
-        return results.best(task, name).mean()
-
     rows = (
-        [task, *(_ratio(np.exp(best(task, n) - best(task, peer))) for n in names)]
+        [task, *(_ratio(np.exp(results.gaps(task, n, peer).mean())) for n in names)]
         for task in results.losses
     )
     return _table(["Task", *names], rows)
@@ -121,7 +120,7 @@ def paired(results: Results, peers: Mapping[str, str]) -> str:
     """As `beside`, with a peer for each name. A clear difference is bold."""
 
     def cell(task: str, name: str) -> str:
-        gaps = results.best(task, name) - results.best(task, peers[name])
+        gaps = results.gaps(task, name, peers[name])
         error, text = gaps.std(ddof=1) / len(gaps) ** 0.5, _ratio(np.exp(gaps.mean()))
         return f"**{text}**" if abs(gaps.mean()) > max(0.01, 2 * error) else text
 
