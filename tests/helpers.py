@@ -187,6 +187,15 @@ def reloaded(model, folder):
     return keras.saving.load_model(folder / "model.keras")
 
 
+def assert_resumes(model, folder):
+    """Check that a saved copy goes on as the model does, and return the copy."""
+    loaded = reloaded(model, folder)
+    fit(model)
+    fit(loaded)
+    assert_close(everything(loaded), everything(model))
+    return loaded
+
+
 def everything(model):
     return values(model.weights + model.optimizer.variables)
 

@@ -15,6 +15,7 @@ from helpers import (
     everything,
     fit,
     once,
+    reloaded,
     small_model,
     values,
 )
@@ -30,8 +31,7 @@ Adam = keras.optimizers.Adam
 def test_every_inner_optimizer_resumes_exactly(name, tmp_path):
     model = small_model(Clipped(INNER[name](0.01), clip_level="auto"))
     fit(model, epochs=2)
-    model.save(tmp_path / "model.keras")
-    resumed = keras.saving.load_model(tmp_path / "model.keras")
+    resumed = reloaded(model, tmp_path)
     fit(model)
     fit(resumed)
     assert_close(everything(resumed), everything(model), 0)

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 from helpers import (
     assert_close,
-    everything,
+    assert_resumes,
     fit,
     once,
     problem,
-    reloaded,
     small_model,
     stepper,
     sweep,
@@ -134,11 +133,8 @@ def test_what_was_assigned_is_saved(tmp_path, kind, made, name, value):
         optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     setattr(optimizer, name.split()[-1], value())
     fit(model)
-    loaded = reloaded(model, tmp_path)
-    fit(model)
-    fit(loaded)
+    loaded = assert_resumes(model, tmp_path)
     assert read(loaded.optimizer) == read(model.optimizer)
-    assert_close(everything(loaded), everything(model))
 
 
 @pytest.mark.parametrize("kind", sweep(OURS, lambda kind: kind == "own"))

@@ -9,13 +9,12 @@ import reference
 from helpers import (
     KINDS,
     assert_close,
+    assert_resumes,
     count,
-    everything,
     fit,
     make,
     once,
     problem,
-    reloaded,
     sgd,
     small_model,
     stepper,
@@ -115,11 +114,8 @@ def test_a_saved_model_goes_on_from_its_level(tmp_path, kind, level):
     fit(model)
     if isinstance(model.optimizer.clip_level, keras.Variable):
         model.optimizer.clip_level.assign(0.05)
-    loaded = reloaded(model, tmp_path)
-    fit(model)
-    fit(loaded)
+    loaded = assert_resumes(model, tmp_path)
     assert type(loaded.optimizer.clip_level) is type(model.optimizer.clip_level)
-    assert_close(everything(loaded), everything(model))
 
 
 @pytest.mark.parametrize("value", [[1.0, 2.0], 1])

@@ -8,14 +8,13 @@ import pytest
 import reference
 from helpers import (
     assert_close,
+    assert_resumes,
     count,
-    everything,
     fit,
     make,
     once,
     problem,
     rates,
-    reloaded,
     small_model,
     stepper,
     sweep,
@@ -200,8 +199,5 @@ def test_a_saved_model_keeps_its_rates(tmp_path, epochs_before):
     multipliers = layerwise_decay(model.layers, 0.1)
     model.compile(ClipAdam(0.05, learning_rate_multipliers=multipliers), "mse")
     fit(model, epochs=epochs_before)
-    loaded = reloaded(model, tmp_path)
-    fit(model)
-    fit(loaded)
+    loaded = assert_resumes(model, tmp_path)
     assert loaded.optimizer.learning_rate_multipliers == multipliers
-    assert_close(everything(loaded), everything(model))

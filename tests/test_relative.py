@@ -8,13 +8,12 @@ import pytest
 from helpers import (
     KINDS,
     assert_close,
+    assert_resumes,
     count,
-    everything,
     fit,
     make,
     once,
     problem,
-    reloaded,
     sgd,
     small_model,
     sweep,
@@ -129,10 +128,7 @@ def test_a_saved_model_keeps_its_relative_level(tmp_path, kind):
     level = RelativeClipLevel(0.2, 0.05)
     model = small_model(sgd(kind, 0.1, clip_level=level, clip_mode="unit"))
     fit(model)
-    loaded = reloaded(model, tmp_path)
-    fit(model)
-    fit(loaded)
-    assert_close(everything(loaded), everything(model))
+    assert_resumes(model, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from helpers import (
     finish,
     fit,
     make,
+    reloaded,
     small_data,
     small_model,
     start_python,
@@ -44,8 +45,7 @@ OPTIMIZERS = {
 
 
 def through_keras_file(model, build, folder):
-    model.save(folder / "model.keras")
-    return keras.saving.load_model(folder / "model.keras")
+    return reloaded(model, folder)
 
 
 def through_weights_file(model, build, folder):
