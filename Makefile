@@ -12,7 +12,7 @@ OTHER_KERAS := tests --ignore tests/experiments
 # `make test` gives them only the tests that lean on Keras' own code.
 FACING_KERAS := $(patsubst %,tests/test_%.py,keras_internals with_keras resuming \
 	saved_files auto_format clipped clipped_in_fit clipped_saving monitor noise precision metrics \
-	schedules presets)
+	schedules presets outliers nonfinite_guard loss_scale)
 
 BACKENDS := tensorflow jax torch
 # The oldest Keras that is supported, Colab's, and the newest.

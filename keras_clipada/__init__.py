@@ -4,8 +4,10 @@
 from keras_clipada import _backends as _backends
 from keras_clipada import theory
 from keras_clipada._clipping.levels import QuantileClipLevel, RelativeClipLevel
+from keras_clipada.diagnostics.guard import NonFiniteGuard
 from keras_clipada.diagnostics.monitor import ClipMonitor
 from keras_clipada.diagnostics.noise import gradient_noise
+from keras_clipada.diagnostics.outliers import gradient_outliers
 from keras_clipada.diagnostics.tails import tail_metrics
 from keras_clipada.metrics import MatthewsCorrelation
 from keras_clipada.optimizers.adagrad import (
@@ -45,6 +47,7 @@ __all__ = [
     "ClipSGD",
     "Clipped",
     "MatthewsCorrelation",
+    "NonFiniteGuard",
     "QuantileClipLevel",
     "RAdaGrad",
     "RAdaGradD",
@@ -52,6 +55,7 @@ __all__ = [
     "RelativeClipLevel",
     "WarmupLinearDecay",
     "gradient_noise",
+    "gradient_outliers",
     "layerwise_decay",
     "tail_metrics",
     "theory",

@@ -34,17 +34,31 @@ ATTRIBUTES = [
     "_exclude_from_weight_decay_pattern",
 ]
 
+MODEL_NAMES = ["_flatten_layers", "_non_trainable_variables", "_symbolic_build"]
+DROP_METHODS = {
+    "_stateful_handle_non_finite_grads": [],
+    "_stateless_handle_non_finite_grads": [
+        "optimizer_variables",
+        "trainable_variables",
+    ],
+}
+
 
 class Plain(keras.optimizers.Optimizer):
     def _backend_apply_gradients(self, grads, trainable_variables):
         self.received = float(keras.ops.convert_to_numpy(grads[0]))
 
 
-@pytest.mark.parametrize("name", METHODS)
-def test_a_private_method_has_its_signature(name):
-    method = getattr(keras.optimizers.Optimizer, name, None)
+@pytest.mark.parametrize(("name", "arguments"), (METHODS | DROP_METHODS).items())
+def test_a_private_method_has_its_signature(name, arguments):
+    method = getattr(keras.optimizers.LossScaleOptimizer, name, None)
     assert method is not None, ADVICE
-    assert list(inspect.signature(method).parameters)[1:] == METHODS[name], ADVICE
+    assert list(inspect.signature(method).parameters)[1:] == arguments, ADVICE
+
+
+@pytest.mark.parametrize("name", MODEL_NAMES)
+def test_a_model_has_a_private_name(name):
+    assert hasattr(keras.Sequential(), name), ADVICE
 
 
 @pytest.mark.parametrize("name", ATTRIBUTES)
@@ -65,7 +79,8 @@ def test_apply_only_unscales_before_our_hook_and_only_counts_after_it():
 
 
 def test_these_names_are_used_in_the_backends_folder_only():
-    names = [f".{name}" for name in (*METHODS, *ATTRIBUTES)] + ["keras.src"]
+    private = *METHODS, *DROP_METHODS, *ATTRIBUTES, *MODEL_NAMES
+    names = [f".{name}" for name in private] + ["keras.src"]
     users = {
         path.parent.name
         for path in Path(keras_clipada.__file__).parent.rglob("*.py")

@@ -1,30 +1,21 @@
 """`ClipMonitor`, on a model whose gradient norms are known in advance."""
 
+import collections
 import csv
 
 import keras
 import numpy as np
 import pytest
 from helpers import BACKEND, fit, only_on, portable_but, several_steps, small_model
+from known_norms import NORMS, linear_model, run
 
-from keras_clipada import AdaGrad, ClipMonitor, ClipSGD, QuantileClipLevel
-
-NORMS = [0.5, 0.25, 8.0, 0.75, 2.0, 0.5]
-
-
-def linear_model(optimizer, name="linear", **options):
-    """Return a model whose gradient is its input row: one entry for each variable."""
-    inputs = keras.Input((2,))
-    first = keras.layers.Dense(1, use_bias=False, name="first")(inputs[:, :1])
-    second = keras.layers.Dense(1, use_bias=False, name=name)(inputs[:, 1:])
-    model = keras.Model(inputs, first + second)
-    model.compile(optimizer, lambda y, prediction: prediction[:, 0], **options)
-    return model
-
-
-def run(model, norms, *callbacks, **options):
-    x = np.outer(norms, [0.6, 0.8]).astype("float32")
-    return fit(model, (x, x[:, 0]), 1, callbacks=list(callbacks), **options).history
+from keras_clipada import (
+    AdaGrad,
+    ClipMonitor,
+    ClipSGD,
+    NonFiniteGuard,
+    QuantileClipLevel,
+)
 
 
 def logged(history, epoch=0, prefix=""):
@@ -78,15 +69,15 @@ def test_numbers_reach_tensorboard(tmp_path):
     pytest.importorskip("tensorboard")
     import tensorflow as tf
 
-    board = keras.callbacks.TensorBoard(tmp_path, write_graph=False)
+    board = keras.callbacks.TensorBoard(tmp_path, write_graph=False, update_freq=1)
     run(linear_model(ClipSGD()), NORMS, ClipMonitor(), board)
     (path,) = (tmp_path / "train").glob("events*")
-    scalars = {
-        value.tag: tf.make_ndarray(value.tensor)
-        for event in tf.compat.v1.train.summary_iterator(str(path))
-        for value in event.summary.value
-    }
-    assert scalars["epoch_max_grad_norm"] == pytest.approx(8)
+    scalars = collections.defaultdict(list)
+    for event in tf.compat.v1.train.summary_iterator(str(path)):
+        for value in event.summary.value:
+            scalars[value.tag].append(float(tf.make_ndarray(value.tensor)))
+    assert scalars["epoch_max_grad_norm"] == pytest.approx([8])
+    assert scalars["batch_step_grad_norm"] == pytest.approx(NORMS)
 
 
 def test_two_monitors_watch_the_two_optimizers_of_a_gan():
@@ -129,7 +120,7 @@ def test_two_monitors_watch_the_two_optimizers_of_a_gan():
         ClipMonitor(o, prefix)
         for o, prefix in zip(model.both, ["g_", "d_"], strict=True)
     ]
-    history = run(model, NORMS, *monitors)
+    history = run(model, NORMS, *monitors, NonFiniteGuard())
     assert logged(history, prefix="g_") == [2, 8, 1, 2 / 6, 0]
     assert logged(history, prefix="d_") == [4, 16, 5, 1 / 6, 0]
 

@@ -4,6 +4,7 @@ import keras
 import pytest
 import replicas
 from helpers import assert_close, fit, module_needs
+from spoiled import assert_bad_batches_leave_no_trace, normalized
 
 jax = module_needs("jax")
 
@@ -57,3 +58,13 @@ def test_slots_are_sharded_like_their_variables(name):
     assert len(slots) == 3
     for array in (kernel, *slots):
         assert array.sharding.shard_shape(array.shape) == (3, 2)
+
+
+@pytest.mark.parametrize(
+    "distribution",
+    [pytest.param(data_parallel, marks=pytest.mark.exhaustive), model_parallel],
+)
+def test_the_guard_undoes_a_bad_row_on_any_device(distribution):
+    with distribution().scope():
+        model = normalized(steps_per_execution=2)
+        assert_bad_batches_leave_no_trace(model, normalized())

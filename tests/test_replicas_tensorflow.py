@@ -17,6 +17,7 @@ from helpers import (
     start_python,
     values,
 )
+from spoiled import assert_bad_batches_leave_no_trace, normalized
 
 from keras_clipada import ClipAdam, Clipped, ClipSGD
 
@@ -167,3 +168,21 @@ def test_a_strategy_without_mirrored_variables_is_refused():
     central = tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"])
     with central.scope(), pytest.raises(ValueError, match="Received: CentralStorage"):
         ClipAdam()
+
+
+@pytest.mark.parametrize(
+    "scales_loss", [False, pytest.param(True, marks=pytest.mark.exhaustive)]
+)
+def test_the_guard_undoes_a_bad_row_on_either_replica(strategy, scales_loss):
+    def make():
+        optimizer = ClipAdam()
+        if scales_loss:
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer, 64.0)
+        return normalized(optimizer)
+
+    with strategy.scope():
+        model, reference = make(), make()
+    assert_bad_batches_leave_no_trace(model, reference)
+    # Keras keeps moving statistics for each replica apart.
+    actual, expected = (copies(strategy, m.weights)[1] for m in (model, reference))
+    assert_close(actual, expected)

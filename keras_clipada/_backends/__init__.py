@@ -1,4 +1,4 @@
-"""The active backend, as `ops`: a module with the names of `protocol.Backend`.
+"""The active backend: `ops` is a `protocol.Backend`, and `models` a `ModelBackend`.
 
 The mathematics uses `ops` and infix operators, not `keras.ops`, which rounds float64
 to float32 on JAX and PyTorch and costs several times as much a call on PyTorch.
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from keras_clipada._extras import missing_extra
 
 if TYPE_CHECKING:
+    from keras_clipada._backends.model_protocol import ModelBackend
     from keras_clipada._backends.protocol import Backend
 
 _SUPPORTED = ("tensorflow", "jax", "torch")
@@ -31,18 +32,18 @@ if _NAME not in _SUPPORTED:
     )
 
 
-def _load() -> "Backend":
+def _load() -> "tuple[Backend, ModelBackend]":
     if _NAME == "tensorflow":
-        from keras_clipada._backends import tensorflow
+        from keras_clipada._backends import tensorflow, tensorflow_model
 
-        return tensorflow
+        return tensorflow, tensorflow_model
     if _NAME == "jax":
-        from keras_clipada._backends import jax
+        from keras_clipada._backends import jax, jax_model
 
-        return jax
-    from keras_clipada._backends import torch
+        return jax, jax_model
+    from keras_clipada._backends import torch, torch_model
 
-    return torch
+    return torch, torch_model
 
 
-ops = _load()
+ops, models = _load()

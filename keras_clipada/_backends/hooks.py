@@ -14,6 +14,19 @@ from keras_clipada._types import Gradients, Tensor, Variable
 HALF_PRECISION = ("float16", "bfloat16")
 
 
+def finite_overwrites(gradients: Gradients, variables: Sequence[Variable]) -> Gradients:
+    """Where a "gradient" is its variable's next value, keep non-finite entries out.
+
+    A float8 layer's `amax_history` is such a variable. Keras writes it before our step.
+    """
+    return [
+        ops.where(ops.isfinite(g), g, ops.as_gradient(ops.read(v)))
+        if g is not None and internals.is_overwritten(v)
+        else g
+        for g, v in zip(gradients, variables, strict=True)
+    ]
+
+
 class HookedOptimizer(keras.optimizers.Optimizer):
     """Routes `apply` to `_take_step`.
 
@@ -27,6 +40,11 @@ class HookedOptimizer(keras.optimizers.Optimizer):
     ) -> None:
         """Update `trainable_variables` from their gradients."""
         grads = [None if g is None else ops.as_gradient(g) for g in grads]
+        if trainable_variables is not None:
+            trainable_variables = list(trainable_variables)
+        variables = trainable_variables or self._trainable_variables
+        if self.skip_nonfinite and len(variables) == len(grads):
+            grads = finite_overwrites(grads, variables)
         super().apply(grads, trainable_variables)
 
     def add_variable(

@@ -49,9 +49,23 @@ def path(variable: Variable) -> str:
     return getattr(variable, "path", variable.name)
 
 
+def dtype_of(x: Any) -> str:
+    return keras.backend.standardize_dtype(x.dtype)
+
+
+def wide_dtype(values: Iterable[Any]) -> str:
+    """Return float64 if any of these variables or tensors is that, or else float32."""
+    return "float64" if "float64" in map(dtype_of, values) else "float32"
+
+
 def is_overwritten(variable: Variable) -> bool:
     """Say whether its "gradient" is its next value, as for a float8 layer's scale."""
     return getattr(variable, "overwrite_with_gradient", False)
+
+
+def is_detached(variable: keras.Variable) -> bool:
+    """Say whether `fit` on JAX has taken the value out, and not put it back."""
+    return variable._value is None
 
 
 def batch_count(optimizer: Optimizer) -> Variable:

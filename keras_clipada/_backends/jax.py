@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 import jax
@@ -98,6 +99,14 @@ def read(variable: Variable, rows: Tensor | None = None) -> Tensor:
     return variable.value
 
 
+snapshot = read
+_jit = cache(jax.jit)
+
+
+def fetch(pack: Callable[..., Tensor], *groups: Sequence[Variable]) -> np.ndarray:
+    return np.asarray(_jit(pack)(*([v.value for v in group] for group in groups)))
+
+
 def assign(variable: Variable, value: Operand) -> None:
     variable.assign(cast(value, variable.dtype))
 
@@ -109,17 +118,6 @@ def add(variable: Variable, change: Operand, rows: Tensor | None = None) -> None
 def once_written(variable: Variable, value: Tensor, rows: Tensor | None) -> Tensor:
     # The result depends on `variable`: it is NaN where that is.
     return jnp.where(jnp.isnan(variable.value), jnp.nan, value)
-
-
-def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
-    groups = (
-        model.trainable_variables,
-        model.non_trainable_variables,
-        model.metrics_variables,
-    )
-    state = [[v.value for v in group] for group in groups]
-    gradient = jax.jit(jax.grad(lambda *args: model.compute_loss_and_updates(*args)[0]))
-    return lambda *batch: [as_gradient(g) for g in gradient(*state, *batch)]
 
 
 def as_gradient(value: Any) -> Tensor:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import keras
+import numpy as np
 
 from keras_clipada._backends.fused import FusedUpdate
 from keras_clipada._types import (
@@ -113,12 +114,17 @@ class Backend(Protocol):
     def pick(self, gradient: Tensor, shape: Shape, at: tuple[int, ...], /) -> Tensor:
         """Return the entries at these positions of the flattened, dense gradient."""
 
-    def gradient_function(self, model: keras.Model, /) -> Callable[..., list[Tensor]]:
-        """Return (x, y, sample_weight) -> the loss's gradients, in inference mode."""
-
     # Variables.
     def read(self, variable: Variable, rows: Tensor | None = None, /) -> Tensor:
         """Return the value. It may be the variable's own memory, which writes reach."""
+
+    def snapshot(self, variable: Variable, /) -> Tensor:
+        """Return the value, which later writes leave as it is."""
+
+    def fetch(
+        self, pack: Callable[..., Tensor], /, *groups: Sequence[Variable]
+    ) -> np.ndarray:
+        """Return what the pure function `pack` makes of these lists of values."""
 
     def assign(self, variable: Variable, value: Operand, /) -> None: ...
     def add(

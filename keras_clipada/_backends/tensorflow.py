@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_clipada._backends.protocol import Function
@@ -101,6 +103,14 @@ def read(variable: Variable, rows: Tensor | None = None) -> Tensor:
     return tf.gather(_native(variable), rows)
 
 
+snapshot = read
+_traced = cache(partial(tf.function, autograph=False, reduce_retracing=True))
+
+
+def fetch(pack: Callable[..., Tensor], *groups: Sequence[Variable]) -> np.ndarray:
+    return _traced(pack)(*([read(v) for v in group] for group in groups)).numpy()
+
+
 def assign(variable: Variable, value: Operand) -> None:
     _native(variable).assign(cast(value, variable.dtype))
 
@@ -118,20 +128,6 @@ def once_written(variable: Variable, value: Tensor, rows: Tensor | None) -> Tens
     if tf.__internal__.get_enclosing_xla_context() is None:
         return value
     return where(tf.math.is_nan(read(variable, rows)), math.nan, value)
-
-
-def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
-    weights = [v.value for v in model.trainable_variables]
-
-    def gradient(x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
-        with tf.GradientTape() as tape:
-            loss = model.compute_loss(x, y, model(x, training=False), sample_weight)
-        gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
-        return [_widened(g) for g in gradients]
-
-    return (
-        gradient if model.run_eagerly else tf.function(gradient, reduce_retracing=True)
-    )
 
 
 def _widened(value: Any) -> Tensor:

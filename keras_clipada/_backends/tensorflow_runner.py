@@ -70,19 +70,8 @@ class TensorFlowRunner(Runner):
                 )
             self._compiled[key](gradients, dials)
 
-        if not tf.distribute.has_strategy():
-            on_device(None, gradients, dials)
-            return
-
-        # In `update`, reads and writes of every mirrored variable go to one device's
-        # copy, and control flow is allowed because nothing merges replicas.
-        def on_each_device(strategy: tf.distribute.Strategy, *args: Any) -> None:
-            anchor = internals.batch_count(self._optimizer).value
-            strategy.extended.update(anchor, on_device, args, group=False)
-
-        tf.__internal__.distribute.interim.maybe_merge_call(
-            on_each_device, tf.distribute.get_strategy(), gradients, dials
-        )
+        anchor = internals.batch_count(self._optimizer)
+        on_each_device(anchor, on_device, gradients, dials)
 
     def when(self, condition: Tensor, action: Action) -> None:
         tf.cond(condition, action, lambda: None)
@@ -129,6 +118,22 @@ class TensorFlowRunner(Runner):
             return self._jit_compile
         count = len(internals.model_variables(self._optimizer))
         return count <= _MOST_VARIABLES_FOR_XLA and not tf.executing_eagerly()
+
+
+def on_each_device(anchor: Variable, action: Callable[..., None], *args: Any) -> None:
+    """Call `action` with each device's copy of `anchor`, or None without a strategy."""
+    if not tf.distribute.has_strategy():
+        action(None, *args)
+        return
+
+    # In `update`, reads and writes of every mirrored variable go to one device's copy,
+    # and control flow is allowed because nothing merges replicas.
+    def merged(strategy: tf.distribute.Strategy, *args: Any) -> None:
+        strategy.extended.update(anchor.value, action, args, group=False)
+
+    tf.__internal__.distribute.interim.maybe_merge_call(
+        merged, tf.distribute.get_strategy(), *args
+    )
 
 
 def _check_strategy(strategy: tf.distribute.Strategy) -> None:

@@ -88,6 +88,15 @@ def read(variable: Variable, rows: Tensor | None = None) -> Tensor:
     return variable.value
 
 
+def snapshot(variable: Variable) -> Tensor:
+    return variable.value.detach().clone()
+
+
+def fetch(pack: Callable[..., torch.Tensor], *groups: Sequence[Variable]) -> np.ndarray:
+    packed = pack(*([v.value for v in group] for group in groups))
+    return packed.numpy(force=True)
+
+
 def assign(variable: Variable, value: Operand) -> None:
     if in_stateless_scope():
         variable.assign(value)
@@ -104,18 +113,6 @@ def add(variable: Variable, change: Operand, rows: Tensor | None = None) -> None
 
 def once_written(variable: Variable, value: Tensor, rows: Tensor | None) -> Tensor:
     return value
-
-
-def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
-    weights = [v.value for v in model.trainable_variables]
-
-    @torch.enable_grad()
-    def gradient(x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
-        loss = model.compute_loss(x, y, model(x, training=False), sample_weight)
-        gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
-        return [as_gradient(g) for g in gradients]
-
-    return gradient
 
 
 def as_gradient(x: Any) -> Tensor:

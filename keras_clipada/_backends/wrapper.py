@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from keras_clipada._backends import internals, ops
+from keras_clipada._backends.hooks import finite_overwrites
 from keras_clipada._types import Gradients, Variable
 
 # In a file, the wrapper's own variables have keys that start with this.
@@ -72,6 +73,8 @@ class WrappingOptimizer(keras.optimizers.Optimizer):
         variables = self._checked_variables(grads, trainable_variables)
         scale = self.loss_scale_factor
         gradients = [None if g is None else ops.as_gradient(g) for g in grads]
+        if self.skip_nonfinite:
+            gradients = finite_overwrites(gradients, variables)
         unscaled = [
             g
             if g is None or scale is None or internals.is_overwritten(v)

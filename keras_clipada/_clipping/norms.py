@@ -12,7 +12,7 @@ from keras_clipada._types import ClipMode, Gradients, Tensor
 
 # Times this, the squares of 2^31 of the largest finite numbers add up without
 # overflow, and a sum that overflowed before is still far from underflow.
-_SHRINK = {"float32": 2.0**-80, "float64": 2.0**-560}
+SHRINK = {"float32": 2.0**-80, "float64": 2.0**-560}
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Measured:
         return Norms(norms, norms, self._unit(fits), self.dtype)
 
     def _unit(self, fits: Tensor) -> Tensor:
-        return ops.where(fits, ops.cast(1.0, self.dtype), _SHRINK[self.dtype])
+        return ops.where(fits, ops.cast(1.0, self.dtype), SHRINK[self.dtype])
 
 
 def sums_of_squares(gradients: Gradients, dtype: str) -> Tensor:

@@ -9,9 +9,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_clipada._backends import ops
+from keras_clipada._backends import models, ops
 from keras_clipada._types import Tensor
-from keras_clipada.diagnostics._minibatches import Batch, Source
+from keras_clipada.diagnostics._minibatches import Source
 
 
 def noise_norms(
@@ -22,9 +22,8 @@ def noise_norms(
         len(source) + samples, verbose=int(verbose), unit_name="batch"
     )
 
-    _build(model, next(source.everything()))
-    with _state_kept(model):
-        gradient_of = ops.gradient_function(model)
+    with measuring(model, source):
+        gradient_of = models.gradient_function(model)
         full: list[Any] = [0.0] * len(model.trainable_variables)
         rows = 0
         for batch in source.everything():
@@ -44,13 +43,23 @@ def noise_norms(
     return norms, full_norm
 
 
-def _build(model: keras.Model, batch: Batch) -> None:
-    """Create any variables that the model and its loss make on their first call."""
-    x, y, sample_weight = batch.as_tensors()
+def check_compiled(model: keras.Model) -> None:
+    if not getattr(model, "compiled", False):
+        raise ValueError(
+            "`model` must be compiled, so that it has a loss: call `compile`."
+        )
+
+
+@contextlib.contextmanager
+def measuring(model: keras.Model, source: Source) -> Iterator[None]:
+    """Create the variables of a first call, and afterwards put the state back."""
+    x, y, sample_weight = next(source.everything()).as_tensors()
     with _state_kept(model):
         model.compute_loss(x, y, model(x, training=False), sample_weight)
     if not model.trainable_variables:
         raise ValueError("`model` has no trainable variables, so it has no gradient.")
+    with _state_kept(model):
+        yield
 
 
 def _norm(gradients: list[Tensor]) -> float:

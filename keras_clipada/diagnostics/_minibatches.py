@@ -24,6 +24,12 @@ class Batch(NamedTuple):
     def as_tensors(self) -> "Batch":
         return _map(keras.ops.convert_to_tensor, self)
 
+    def take(self, rows: Any) -> "Batch":
+        return _map(lambda array: _narrowed(array[rows]), self)
+
+    def content(self) -> list[bytes]:
+        return [a.tobytes() for a in keras.tree.flatten(self.x)]
+
 
 class Source(Protocol):
     batch_size: int
@@ -38,8 +44,10 @@ class Source(Protocol):
         """Yield random batches of `batch_size` rows."""
 
 
-def minibatches(x: Any, y: Any, batch_size: int | None, seed: int) -> Source:
-    """Return the source of batches for the arguments of `gradient_noise`."""
+def minibatches(
+    x: Any, y: Any, batch_size: int | None, seed: int = 0
+) -> "Arrays | DataSet":
+    """Return the source of batches for a user's arguments. It keeps their order."""
     if all(hasattr(leaf, "shape") for leaf in keras.tree.flatten(x)):
         size = _DEFAULT_BATCH_SIZE if batch_size is None else batch_size
         return Arrays(Batch(x, y), _checks.integer("batch_size", size, 1), seed)
@@ -63,7 +71,10 @@ def _map(function: Any, batch: Batch) -> Batch:
 
 def _to_numpy(value: Any) -> np.ndarray:
     is_tensor = keras.ops.is_tensor(value)
-    array = keras.ops.convert_to_numpy(value) if is_tensor else np.asarray(value)
+    return keras.ops.convert_to_numpy(value) if is_tensor else np.asarray(value)
+
+
+def _narrowed(array: np.ndarray) -> np.ndarray:
     return array.astype(keras.config.floatx()) if array.dtype == "float64" else array
 
 
@@ -84,27 +95,28 @@ class Arrays:
                 f"Received: {sorted(lengths)}"
             )
         self._rows = lengths.pop()
-        if batch_size >= self._rows:
-            expected = f"below the number of rows, {self._rows}, or there is no noise"
-            raise _checks.rejected("batch_size", expected, batch_size)
+        if not self._rows:
+            raise ValueError("`x` must have at least one row. Received: 0 rows")
         self.batch_size = batch_size
         self._rng = np.random.default_rng(seed)
 
     def __len__(self) -> int:
         return -(-self._rows // self.batch_size)
 
+    def check_noisy(self) -> None:
+        if self.batch_size >= self._rows:
+            expected = f"below the number of rows, {self._rows}, or there is no noise"
+            raise _checks.rejected("batch_size", expected, self.batch_size)
+
     def everything(self) -> Iterator[Batch]:
         for start in range(0, self._rows, self.batch_size):
-            yield self._take(slice(start, start + self.batch_size))
+            yield self._data.take(slice(start, start + self.batch_size))
 
     def draws(self) -> Iterator[Batch]:
         while True:
-            yield self._take(
+            yield self._data.take(
                 self._rng.choice(self._rows, self.batch_size, replace=False)
             )
-
-    def _take(self, rows: Any) -> Batch:
-        return _map(lambda array: array[rows], self._data)
 
 
 class DataSet:
@@ -118,29 +130,39 @@ class DataSet:
                 "`x` must be arrays, or a data set of batches whose length is known "
                 f"and finite. Received: {type(data).__name__} ({error})"
             ) from error
+        if not self._length:
+            raise ValueError("`x` must have at least one batch. Received: 0 batches")
+        self._data = data
+        self._first = next(self.everything())
+        self.batch_size = self._first.size
+
+    def __len__(self) -> int:
+        return self._length
+
+    def check_noisy(self) -> None:
         if self._length < 2:
             raise ValueError(
                 f"`x` must have at least 2 batches. Received: {self._length}"
             )
-        self._data = data
-        self.batch_size = next(self.everything()).size
 
-    def __len__(self) -> int:
-        return self._length
+    def changes(self) -> bool:
+        """Say whether a new pass starts with other rows than the first did."""
+        return next(self.everything()).content() != self._first.content()
 
     def everything(self) -> Iterator[Batch]:
         data = self._data
         is_indexed = isinstance(data, keras.utils.PyDataset)
         for item in map(data.__getitem__, range(len(self))) if is_indexed else data:
             parts = tuple(item) if isinstance(item, list) else item
-            yield _map(_to_numpy, Batch(*keras.utils.unpack_x_y_sample_weight(parts)))
+            batch = Batch(*keras.utils.unpack_x_y_sample_weight(parts))
+            yield _map(lambda value: _narrowed(_to_numpy(value)), batch)
 
     def draws(self) -> Iterator[Batch]:
         previous = None
         while True:
             batches = (b for b in self.everything() if b.size == self.batch_size)
             opening = list(itertools.islice(batches, 3))
-            content = [a.tobytes() for b in opening for a in keras.tree.flatten(b.x)]
+            content = [batch.content() for batch in opening]
             if content == previous:
                 return
             previous = content

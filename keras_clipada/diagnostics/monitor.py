@@ -4,18 +4,27 @@ import warnings
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 
 from keras_clipada import _checks
 from keras_clipada._backends import internals
 from keras_clipada._clipping.levels import MovingLevel
 from keras_clipada.diagnostics import plots
+from keras_clipada.diagnostics._trace import (
+    LocalSpike,
+    Trace,
+    VariableTrace,
+    local_spikes,
+    row_between,
+)
 from keras_clipada.optimizers._common import (
     GuardedOptimizer,
     find_guarded,
     record_of,
     skips_spikes,
 )
-from keras_clipada.optimizers._record import Counts, Record
+from keras_clipada.optimizers._reading import Reading, read, restart_period
+from keras_clipada.optimizers._record import Record
 
 _ALARMING_SKIP_RUN = 10
 
@@ -39,6 +48,9 @@ class ClipMonitor(keras.callbacks.Callback):
       unit are given as the global norm that they allow;
     - `clip_rate`: the share of updates in which anything was clipped;
     - `skipped_steps`: the number of updates that were skipped.
+
+    After each batch it also logs `step_grad_norm`, that update's own norm, as `trace`
+    has it.
 
     The optimizer keeps these, so they cover every update, whatever
     `steps_per_execution` is. List the monitor before `CSVLogger`, `TensorBoard` and
@@ -73,17 +85,74 @@ class ClipMonitor(keras.callbacks.Callback):
             raise _checks.rejected("prefix", "a string", prefix)
         self._chosen = None if optimizer is None else _unwrapped(optimizer)
         self._prefix = prefix
-        self._at_epoch_start = self._at_last_batch = Counts()
+        self._at_epoch_start = self._at_last_batch = Reading()
+        self._largest_norm = 0.0
         self._has_warned = False
-        self._trace: list[plots.NormSample] = []
+        self._names: list[str] = []
+        self._trace = Trace()
+        self._variable_trace = VariableTrace()
         self._level_label = ""
         self.spike: Spike | None = None
 
+    @property
+    def trace(self) -> dict[str, np.ndarray]:
+        """Each update so far, as columns that `pandas.DataFrame` takes.
+
+        - `step`: the optimizer's count of batches before this one;
+        - `norm`: the global norm before clipping, or NaN if a NaN, an infinity or an
+          overflow skipped the update;
+        - `level`: as `clip_level` in the logs;
+        - `clipped`, `skipped`: whether the update was;
+        - `variable`: the path of the one with the largest gradient, or "" if unknown.
+
+        With `steps_per_execution`, a row stands for one execution: for its last
+        non-finite update if it had one, or else for its largest norm.
+        """
+        return self._trace.columns()
+
+    def spikes(self, top: int = 10) -> list[LocalSpike]:
+        """Return the steps that stand out most from their neighbours, worst first.
+
+        Each is `(step, norm, ratio, variable)`. The ratio is the norm over the median
+        of the 10 rows of `trace` before it or the 10 after it, whichever is higher.
+        Non-finite steps are left out: `trace` has them.
+
+        Args:
+            top: The most steps to return.
+        """
+        return local_spikes(self.trace, _checks.integer("top", top, 1))
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw `trace` against the level, and return the Matplotlib axes."""
+        trace = self.trace
+        if not len(trace["step"]):
+            raise ValueError(
+                "There is nothing to plot: pass this monitor to `fit` first."
+            )
+        return plots.norms_and_level(trace, self.spike, self._level_label, ax)
+
+    def plot_variables(self, ax: Any = None) -> Any:
+        """Draw each variable's norm over time, and return the Matplotlib axes.
+
+        The optimizer needs `track_variables=True`. The eight variables with the largest
+        norms are named. With `steps_per_execution`, the norms are those of each
+        execution's last update.
+        """
+        steps, norms = self._variable_trace.table()
+        if not len(steps):
+            raise ValueError(
+                "There is nothing to plot: make the optimizer with "
+                "`track_variables=True`, and pass this monitor to `fit`."
+            )
+        return plots.variable_norms(steps, norms, self._variable_trace.names, ax)
+
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         record = record_of(self._optimizer())
-        record.restart_period()
-        self._at_epoch_start = self._at_last_batch = record.read().counts
+        restart_period(record)
+        self._at_epoch_start = self._at_last_batch = read(record)
+        self._largest_norm = 0.0
         self._has_warned = False
+        self._names = []
         self._level_label = _level_label(record)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -92,17 +161,6 @@ class ClipMonitor(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._report(logs)
 
-    def plot(self, ax: Any = None) -> Any:
-        """Draw the norms against the level, and return the Matplotlib axes.
-
-        With `steps_per_execution`, there is one norm for each execution: its last.
-        """
-        if not self._trace or self.spike is None:
-            raise ValueError(
-                "There is nothing to plot: pass this monitor to `fit` first."
-            )
-        return plots.norms_and_level(self._trace, self.spike, self._level_label, ax)
-
     def _optimizer(self) -> GuardedOptimizer:
         # On JAX, reading `self.model` is what brings the variables up to date.
         model = self.model
@@ -110,36 +168,44 @@ class ClipMonitor(keras.callbacks.Callback):
 
     def _report(self, logs: dict[str, Any] | None) -> None:
         optimizer = self._optimizer()
-        record = record_of(optimizer)
-        reading = record.read()
-        counts = reading.counts
-        updates, clipped, skipped = (
-            now - then for now, then in zip(counts, self._at_epoch_start, strict=True)
-        )
+        # On TensorFlow, the first batch builds the optimizer.
+        self._names = self._names or [
+            internals.path(v) for v in internals.model_variables(optimizer)
+        ]
+        now, start = read(record_of(optimizer)), self._at_epoch_start
+        step_norm = self._remember(self._at_last_batch, now)
+        self._at_last_batch = now
+        updates = max(now.updates - start.updates, 1)
+        skipped = now.skipped_steps - start.skipped_steps
+        numbers = {
+            "grad_norm": now.norm_sum / updates,
+            "max_grad_norm": self._largest_norm,
+            "clip_level": now.level,
+            "clip_rate": (now.clipped_steps - start.clipped_steps) / updates,
+            "skipped_steps": skipped,
+        }
+        if step_norm is not None:
+            numbers["step_grad_norm"] = step_norm
         if logs is not None:
-            numbers = {
-                "grad_norm": reading.norm_sum / max(updates, 1),
-                "max_grad_norm": reading.peak_norm,
-                "clip_level": reading.level,
-                "clip_rate": clipped / max(updates, 1),
-                "skipped_steps": skipped,
-            }
             logs.update({self._prefix + name: x for name, x in numbers.items()})
-
-        if reading.peak_norm > (self.spike.norm if self.spike else 0):
-            step, position = record.read_peak()
-            variable = internals.model_variables(optimizer)[position]
-            self.spike = Spike(reading.peak_norm, step, internals.path(variable))
-        if counts.updates > self._at_last_batch.updates:
-            was_clipped = counts.clipped_steps > self._at_last_batch.clipped_steps
-            self._trace.append(
-                plots.NormSample(
-                    reading.batches - 1, reading.grad_norm, reading.level, was_clipped
-                )
-            )
-        self._at_last_batch = counts
         if skipped:
-            self._warn_of_skips(record.read_longest_skip_run())
+            self._warn_of_skips(now.longest_skip_run)
+
+    def _remember(self, then: Reading, now: Reading) -> float | None:
+        """Add what happened between two readings, and return its norm in `trace`."""
+        names, peak = self._names, now.peak
+        self._largest_norm = max(self._largest_norm, peak.norm)
+        if peak.norm > (self.spike.norm if self.spike else 0):
+            self.spike = Spike(peak.norm, peak.step, names[peak.position])
+        if now.updates > then.updates and len(now.variable_norms):
+            if names != self._variable_trace.names:
+                self._variable_trace = VariableTrace(names)
+            self._variable_trace.append(now.batches - 1, now.variable_norms)
+        row = row_between(then, now, names)
+        if row is None:
+            return None
+        self._trace.append(row)
+        return row.norm
 
     def _warn_of_skips(self, run: int) -> None:
         if run >= _ALARMING_SKIP_RUN and not self._has_warned:

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_clipada import _checks
 from keras_clipada.diagnostics import plots
-from keras_clipada.diagnostics._gradients import noise_norms
+from keras_clipada.diagnostics._gradients import check_compiled, noise_norms
 from keras_clipada.diagnostics._minibatches import minibatches
 from keras_clipada.diagnostics.tails import TailMetrics, tail_metrics
 
@@ -87,12 +87,10 @@ def gradient_noise(
         >>> noise.norms.shape
         (50,)
     """
-    if not getattr(model, "compiled", False):
-        raise ValueError(
-            "`model` must be compiled, so that it has a loss: call `compile`."
-        )
+    check_compiled(model)
     samples = _checks.integer("samples", samples, 4)
     source = minibatches(x, y, batch_size, _checks.integer("seed", seed, 0))
+    source.check_noisy()
     norms, full_norm = noise_norms(model, source, samples, verbose)
     if len(norms) < samples:
         warnings.warn(

@@ -68,6 +68,7 @@ DEFAULT_GLOBAL = cast(Mode, _DefaultMode("global"))
 DEFAULT_VARIABLE = cast(Mode, _DefaultMode("variable"))
 
 _CLIPPING = ["clip_level", "clip_mode", "skip_above"]
+_EVERYWHERE = ["skip_nonfinite", "track_variables", "jit_compile"]
 
 
 class Switches(NamedTuple):
@@ -84,7 +85,7 @@ class Switches(NamedTuple):
 
     def arguments(self) -> list[str]:
         """Return the names that a class with these switches takes beyond Keras'."""
-        names = ["beta_1", "learning_rate_multipliers", "skip_nonfinite", "jit_compile"]
+        names = ["beta_1", "learning_rate_multipliers", *_EVERYWHERE]
         if self.clips:
             names += _CLIPPING
         if self.reweights:
@@ -181,6 +182,7 @@ _OURS: dict[str, _Check] = {
     "epsilon": _within("[0, inf)"),
     "bias_correction": _checks.flag,
     "skip_nonfinite": _checks.flag,
+    "track_variables": _checks.flag,
     "jit_compile": _among("auto", True, False),
 }
 _KERAS: dict[str, _Check] = {
@@ -222,7 +224,7 @@ def check_wrapper_arguments(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Do as `check_arguments`, for `Clipped`."""
     given = _translate_keras_clipping(_without_unset_clipping(given))
-    allowed = [*_CLIPPING, "skip_nonfinite", "jit_compile", "name"]
+    allowed = [*_CLIPPING, *_EVERYWHERE, "name"]
     for name, value in given.items():
         if name not in allowed:
             advice = (

@@ -6,15 +6,23 @@ from typing import Any, TypeVar
 
 import keras
 
-from keras_clipada._backends import internals, ops
+from keras_clipada._backends import internals, loss_scale, ops
 from keras_clipada._clipping.clippers import make_clipper
 from keras_clipada.optimizers import _config
+from keras_clipada.optimizers._loss_scale import LossScale
 from keras_clipada.optimizers._record import Record
 from keras_clipada.optimizers._setting import KerasClipping, Setting
 from keras_clipada.optimizers._state import ClipperState, Counters
 from keras_clipada.optimizers._step import Step, largest_square
 
 _Guarded = TypeVar("_Guarded", bound="GuardedOptimizer")
+_UNGUARDED = (
+    "A skip protects only the trainable weights. A NaN in the inputs also stays in the "
+    "moving statistics of `BatchNormalization`, and then every prediction is NaN. "
+    "Under `mixed_float16`, it lowers the loss scale. To prevent both, pass "
+    "`NonFiniteGuard()` in the callbacks of `fit`."
+)
+_FIND_ROWS = "`gradient_outliers` finds the rows that cause it."
 
 
 class Argument:
@@ -28,7 +36,7 @@ class Argument:
     def __get__(self, optimizer: Any, owner: type) -> Any:
         if optimizer is None:
             return self
-        if self._name not in optimizer._arguments:
+        if self._name not in getattr(optimizer, "_arguments", ()):
             raise AttributeError(f"{owner.__name__} has no `{self._name}`.")
         return self._read(optimizer)
 
@@ -61,6 +69,7 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
     clip_mode = _ClipArgument()
     skip_above = Argument()
     skip_nonfinite = Argument()
+    track_variables = Argument()
     jit_compile = Argument()
     clipnorm = KerasClipping()
     global_clipnorm = KerasClipping()
@@ -80,12 +89,15 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
         # A level that is a variable becomes part of the optimizer's state here.
         self._arguments = arguments
         self._reported_skips = 0
+        self._is_guarded = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Keras adds an assigned variable to the state, but never takes one out.
         if name == "weight_decay" and self._has_decay_variable():
             internals.forget_variable(self, self.weight_decay)
         super().__setattr__(name, value)
+        if name == "loss_scale_factor" and getattr(self, "skip_nonfinite", False):
+            self._count_drops(loss_scale.wrapper_being_made())
 
     @property
     def grad_norm(self) -> keras.Variable:
@@ -101,6 +113,21 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
     def skipped_steps(self) -> keras.Variable:
         """The number of updates that were skipped: non-finite, or by `skip_above`."""
         return self._record.counters.skipped_steps
+
+    @property
+    def variable_norms(self) -> keras.Variable:
+        """Each variable's norm, before clipping, in the last update that was applied.
+
+        It is a vector, in the order of the variables that the optimizer was built for.
+        """
+        norms = self._record.counters.variable_norms
+        if norms is None:
+            raise AttributeError(
+                "`variable_norms` needs an optimizer that was made with "
+                "`track_variables=True`, and is built. Received: "
+                f"track_variables={self.track_variables}, built={self.built}"
+            )
+        return norms
 
     def build(self, variables: Sequence[Any]) -> None:
         """Create the optimizer's state for `variables`."""
@@ -127,20 +154,36 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
 
         With EMA, it sets the weights to their averages.
         """
+        if internals.is_detached(self.skipped_steps):
+            # `fit` is passing on an error, which one from here would hide.
+            return
         super().finalize_variable_values(var_list)
         if any(member.use_ema for member in internals.family(self)):
             ops.unshare(var_list)
         skipped = int(self.skipped_steps.numpy())
         is_news, self._reported_skips = skipped > self._reported_skips, skipped
+        was_guarded, self._is_guarded = self._is_guarded, False
         if is_news:
             spike = "norm over `skip_above` levels, a " * skips_spikes(self)
             warnings.warn(
                 f"{type(self).__name__} has skipped {skipped} update(s) so far, for a "
                 f"{spike}NaN, an infinity or an overflow in the gradient. See "
-                "`optimizer.skipped_steps`, or follow it with `ClipMonitor`.",
+                "`optimizer.skipped_steps`, or follow it with `ClipMonitor`. "
+                + (_FIND_ROWS if was_guarded else f"{_UNGUARDED} {_FIND_ROWS}"),
                 RuntimeWarning,
                 stacklevel=2,
             )
+
+    def _end_build(self) -> None:
+        """Add the variables that come after a subclass's."""
+        if self.track_variables:
+            self._record.counters.add_variable_norms(self)
+        internals.keep_decay_last(self)
+
+    def _count_drops(self, wrapper: loss_scale.LossScaleOptimizer | None) -> None:
+        if wrapper is not None:
+            note_drop = LossScale(wrapper, self._record).note_drop
+            loss_scale.before_each_drop(wrapper, note_drop)
 
     def _has_decay_variable(self) -> bool:
         return isinstance(getattr(self, "weight_decay", None), keras.Variable)
@@ -181,3 +224,8 @@ def find_guarded(optimizer: Any) -> GuardedOptimizer | None:
 def record_of(optimizer: GuardedOptimizer) -> Record:
     """Return the record, which is private to users but not to the diagnostics."""
     return optimizer._record
+
+
+def mark_guarded(optimizer: GuardedOptimizer) -> None:
+    """Keep the warning at the end of this `fit` from advising `NonFiniteGuard`."""
+    optimizer._is_guarded = True

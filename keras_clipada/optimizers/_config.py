@@ -10,7 +10,7 @@ import keras
 from keras_clipada.optimizers._setting import KERAS_CLIPPING, Assigned
 
 _MULTIPLIERS = "learning_rate_multipliers"
-_LEFT_OUT_IF_NONE = (_MULTIPLIERS, "skip_above")
+_OFF = {_MULTIPLIERS: None, "skip_above": None, "track_variables": False}
 # Its value says whether `weight_decay` had been assigned as a variable.
 DECAY_KEY = "weight_decay_is_variable"
 
@@ -19,7 +19,7 @@ def saved(arguments: dict[str, Any], assigned: Assigned | None) -> dict[str, Any
     config = {
         name: value
         for name, value in arguments.items()
-        if value is not None or name not in _LEFT_OUT_IF_NONE
+        if name not in _OFF or value is not _OFF[name]
     }
     level = config.get("clip_level")
     if isinstance(level, keras.Variable):

@@ -7,12 +7,12 @@ from functools import cached_property, reduce
 import keras
 
 from keras_clipada._backends import internals, ops
+from keras_clipada._backends.internals import dtype_of
 from keras_clipada._backends.protocol import Runner
 from keras_clipada._clipping.norms import Measured
 from keras_clipada._clipping.plans import Clipping
 from keras_clipada._clipping.receiver import Receiver, Stride
 from keras_clipada._types import Dials, Gradients, Tensor, Variable
-from keras_clipada.optimizers._state import dtype_of
 from keras_clipada.optimizers._step import Update, Updater
 
 # These are linear in a row's entries, or square them, and write by adding. So a row's

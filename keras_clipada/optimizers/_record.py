@@ -1,38 +1,18 @@
-"""What an optimizer notes inside the compiled step, and how the monitor reads it."""
+"""What an optimizer notes inside the compiled step. `_reading.py` fetches it."""
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from keras_clipada._backends import ops
-from keras_clipada._clipping.norms import Norms
+from keras_clipada._clipping.norms import Measured, Norms
 from keras_clipada._clipping.plans import Plan
 from keras_clipada._types import Tensor, Variable
 from keras_clipada.optimizers._setting import Setting
-from keras_clipada.optimizers._state import Counters
+from keras_clipada.optimizers._state import RUNS, STAMPS, Counters
 
 _LARGEST = float(np.finfo("float32").max)
-
-
-class Counts(NamedTuple):
-    """Updates since the optimizer was made: all applied, clipped, and skipped."""
-
-    updates: int = 0
-    clipped_steps: int = 0
-    skipped_steps: int = 0
-
-
-class Reading(NamedTuple):
-    """A record as plain numbers. The last two are since `restart_period`."""
-
-    counts: Counts
-    batches: int
-    grad_norm: float
-    level: float
-    norm_sum: float
-    peak_norm: float
 
 
 @dataclass(frozen=True)
@@ -43,77 +23,80 @@ class Record:
     batch_count: Variable
     setting: Setting
 
-    def note_update(self, whole: Norms, plan: Plan) -> None:
+    def note_update(self, measured: Measured, plan: Plan) -> None:
         """Note an update that was applied."""
         kept = self.counters
-        norm = _in_float32(whole)
-        self._note_peak(norm, whole)
+        norm = _in_float32(measured.whole.value)
         ops.assign(kept.norm_sum, ops.minimum(ops.read(kept.norm_sum) + norm, _LARGEST))
         ops.assign(kept.grad_norm, norm)
         ops.assign(kept.level, plan.level)
         clipped = ops.cast(plan.clipping.clipped, kept.clipped_steps.dtype)
         ops.add(kept.clipped_steps, clipped)
         ops.add(kept.updates, 1)
+        if kept.variable_norms is not None:
+            ops.assign(kept.variable_norms, _in_float32(measured.each.value))
 
-    def note_spike(self, is_spike: Tensor, whole: Norms, plan: Plan) -> None:
-        """Note the norm and the level, if a finite update was skipped for its size."""
-        self._note_peak(ops.where(is_spike, _in_float32(whole), 0.0), whole)
-        kept, level = self.counters.level, ops.cast(plan.level, "float32")
-        ops.assign(kept, ops.where(is_spike, level, ops.read(kept)))
-
-    def note_skip(self, skipped: Tensor) -> None:
-        """Note whether an update was skipped."""
-        kept = self.counters
-        count = ops.cast(skipped, kept.skipped_steps.dtype)
-        run = (ops.read(kept.skip_run) + 1) * count
-        ops.add(kept.skipped_steps, count)
-        ops.assign(kept.skip_run, run)
-        ops.assign(
-            kept.longest_skip_run, ops.maximum(ops.read(kept.longest_skip_run), run)
-        )
-
-    def restart_period(self) -> None:
-        kept = self.counters
-        for variable in (kept.longest_skip_run, kept.norm_sum, kept.peak_norm):
-            variable.assign(0)
-
-    def read(self) -> Reading:
-        """Fetch what is needed after every batch. Each number is a transfer."""
-        kept, made = self.counters, self.setting.made_level
-        level = math.inf if made is None else made
-        # A fixed level is known exactly, and before the first update. One that was
-        # assigned is not in force until the step is compiled again.
-        if not isinstance(level, float) or self.setting.assigned:
-            level = float(kept.level.numpy())
-        counts = kept.updates, kept.clipped_steps, kept.skipped_steps
-        return Reading(
-            counts=Counts(*(int(count.numpy()) for count in counts)),
-            batches=int(self.batch_count.numpy()),
-            grad_norm=float(kept.grad_norm.numpy()),
-            level=level,
-            norm_sum=float(kept.norm_sum.numpy()),
-            peak_norm=float(kept.peak_norm.numpy()),
-        )
-
-    def read_peak(self) -> tuple[int, int]:
-        """Fetch the batch of `peak_norm`, and the position of its largest part."""
-        kept = self.counters
-        return int(kept.peak_step.numpy()), int(kept.peak_variable.numpy())
-
-    def read_longest_skip_run(self) -> int:
-        return int(self.counters.longest_skip_run.numpy())
-
-    def _note_peak(self, norm: Tensor, whole: Norms) -> None:
-        kept = self.counters
-        is_peak = norm > ops.read(kept.peak_norm)
+    def note_peak(self, whole: Norms, is_refused: Tensor | None = None) -> None:
+        """Keep the largest norm since the last reading. A refused one counts as 0."""
+        kept, norm = self.counters, _in_float32(whole.value)
+        if is_refused is not None:
+            norm = ops.where(is_refused, 0.0, norm)
+        peak = ops.read(kept.peak_norm)
+        is_peak = ops.where(peak > 0, norm > peak, norm >= 0)
+        parts = ops.where(ops.isfinite(whole.parts), whole.parts, math.inf)
         for variable, value in (
             (kept.peak_norm, norm),
             (kept.peak_step, ops.read(self.batch_count)),
-            (kept.peak_variable, ops.argmax(whole.parts)),
+            (kept.peak_variable, ops.argmax(parts)),
         ):
             value = ops.cast(value, variable.dtype)
             ops.assign(variable, ops.where(is_peak, value, ops.read(variable)))
 
+    def note_spike(self, is_spike: Tensor, plan: Plan) -> None:
+        """Note the level, if a finite update was skipped for its size."""
+        kept, level = self.counters.level, ops.cast(plan.level, "float32")
+        ops.assign(kept, ops.where(is_spike, level, ops.read(kept)))
 
-def _in_float32(whole: Norms) -> Tensor:
-    return ops.cast(ops.minimum(whole.value, _LARGEST), "float32")
+    def note_skip(self, is_skipped: Tensor, is_refused: Tensor) -> None:
+        """Note whether an update was skipped, and whether for a NaN or an overflow."""
+        kept = self.counters
+        count = ops.cast(is_skipped, kept.skipped_steps.dtype)
+        run = (ops.maximum(ops.read(kept.skip_run), 0) + 1) * count
+        self._note_skips(count, run, is_refused)
+
+    def note_drop(self, is_counted: Tensor) -> None:
+        """Note a batch that a `LossScaleOptimizer` dropped.
+
+        One that is counted brings in the uncounted drops that led up to it.
+        """
+        run = ops.read(self.counters.skip_run)
+        waiting = ops.maximum(-run, 0) + 1
+        self._note_skips(
+            ops.where(is_counted, waiting, 0),
+            ops.where(is_counted, abs(run) + 1, -waiting),
+            is_counted,
+        )
+
+    def count_drop(self, is_at_fault: Tensor, run_before: Tensor) -> None:
+        """Count the batch just dropped, if it was itself at fault and is uncounted."""
+        run = ops.read(self.counters.skip_run)
+        is_new = is_at_fault & (run < 0)
+        self._note_skips(
+            ops.cast(is_new, self.counters.skipped_steps.dtype),
+            ops.where(is_new, ops.maximum(run_before, 0) + 1, run),
+            is_new,
+        )
+
+    def _note_skips(self, count: Tensor, run: Tensor, is_refused: Tensor) -> None:
+        kept = self.counters
+        ops.add(kept.skipped_steps, count)
+        ops.assign(kept.skip_run, run)
+        note = ops.read(kept.skip_note)
+        now = ops.read(self.batch_count) % STAMPS + 1
+        stamp = ops.where(is_refused, now, note // RUNS)
+        longest = ops.maximum(note % RUNS, ops.minimum(run, RUNS - 1))
+        ops.assign(kept.skip_note, stamp * RUNS + longest)
+
+
+def _in_float32(norm: Tensor) -> Tensor:
+    return ops.cast(ops.minimum(norm, _LARGEST), "float32")

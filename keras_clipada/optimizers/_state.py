@@ -2,7 +2,7 @@
 
 Keras makes `iterations` and the rate, then come the `Counters`, and `clip_level` if it
 is a variable. At build, Keras makes the averages and the gradient sums, then come the
-clipper's state, the rule's, and `weight_decay` if it is a variable.
+clipper's state, the rule's, `variable_norms`, and `weight_decay` if it is a variable.
 Keras loads by position, so a new option may only append, and only when it is on.
 
 The variables are held in plain classes, where Keras' trackers do not add them again.
@@ -15,12 +15,27 @@ import keras
 
 from keras_clipada._backends import internals, ops
 from keras_clipada._backends.hooks import HALF_PRECISION
+from keras_clipada._backends.internals import dtype_of
 from keras_clipada._types import Shape, Tensor, Variable
 from keras_clipada.optimizers._rule import Rule
 
+# The ranges of the two numbers in `Counters.skip_note`. Together they fit int32.
+RUNS, STAMPS = 2**12, 2**18
+
 
 class Counters:
-    """What `Record` keeps. They exist before the optimizer is built."""
+    """What `Record` keeps. All but `variable_norms` exist before the build.
+
+    Since no variable can be added, three of them say two things each.
+
+    Attributes:
+        skip_run: The updates in a row that were skipped. Below 0, it counts the batches
+            in a row that a `LossScaleOptimizer` dropped, and that are not yet skips.
+        skip_note: `stamp * RUNS + longest run`. The stamp is `1 + batch % STAMPS` of
+            the last update that was skipped for a NaN or an overflow.
+        peak_norm: The largest norm since the last reading. A reading makes it negative,
+            so that the next norm replaces it, and a second monitor can still read it.
+    """
 
     def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
         def scalar(name: str, dtype: str) -> Variable:
@@ -33,11 +48,18 @@ class Counters:
         self.grad_norm = scalar("grad_norm", "float32")
         self.level = scalar("clip_level", "float32")
         # The period that `ClipMonitor` restarts each epoch.
-        self.longest_skip_run = scalar("longest_skip_run", "int")
+        self.skip_note = scalar("longest_skip_run", "int")
         self.norm_sum = scalar("norm_sum", "float32")
         self.peak_norm = scalar("peak_norm", "float32")
         self.peak_step = scalar("peak_step", "int")
         self.peak_variable = scalar("peak_variable", "int")
+        self.variable_norms: Variable | None = None
+
+    def add_variable_norms(self, optimizer: keras.optimizers.Optimizer) -> None:
+        shape = (len(internals.model_variables(optimizer)),)
+        self.variable_norms = optimizer.add_variable(
+            shape, dtype="float32", name="variable_norms"
+        )
 
 
 class ClipperState:
@@ -99,11 +121,5 @@ class RuleState:
         ]
 
 
-def dtype_of(variable: Variable) -> str:
-    return keras.backend.standardize_dtype(variable.dtype)
-
-
 def arithmetic_dtype(optimizer: keras.optimizers.Optimizer) -> str:
-    """Return float64 if any of the model's variables is that, or else float32."""
-    dtypes = map(dtype_of, internals.model_variables(optimizer))
-    return "float64" if "float64" in dtypes else "float32"
+    return internals.wide_dtype(internals.model_variables(optimizer))

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from keras_clipada._backends import ops
+from keras_clipada._backends.internals import dtype_of
 from keras_clipada._backends.protocol import Action, Runner
 from keras_clipada._clipping.norms import Measured, Norms
 from keras_clipada._clipping.plans import Clipper, Clipping, Plan
@@ -14,7 +15,7 @@ from keras_clipada._clipping.receiver import Receiver
 from keras_clipada._types import Dials, Gradients, Tensor, Variable
 from keras_clipada.optimizers._record import Record
 from keras_clipada.optimizers._setting import Setting
-from keras_clipada.optimizers._state import ClipperState, dtype_of
+from keras_clipada.optimizers._state import ClipperState
 
 # Takes a batch's gradients, and hands on a window's mean whenever one is full.
 Window: TypeAlias = Callable[[Gradients, Callable[[Gradients], None]], None]
@@ -97,7 +98,7 @@ class Step:
             def unless_skipped() -> None:
                 update.apply()  # 5. update
                 state.commit(plan.next_state)  # 6. commit
-                self.record.note_update(measured.whole, plan)  # 7. record
+                self.record.note_update(measured, plan)  # 7. record
 
             self._guard(unless_skipped, measured.whole, plan, update.largest_square)
 
@@ -121,16 +122,21 @@ class Step:
             after_spike = plan.after_spike() if plan.after_spike else plan.next_state
             is_taken = ~is_spike if is_taken is None else is_taken & ~is_spike
         if is_taken is None:
+            self.record.note_peak(whole)
             action()
             return
+        is_refused = is_skipped = ~is_taken
+        if is_spike is not None:
+            is_spike = is_spike & plan.is_sound
+            is_refused = is_skipped & ~is_spike
+        self.record.note_peak(whole, is_refused)
         self.runner.when(is_taken, action)
-        self.record.note_skip(~is_taken)
+        self.record.note_skip(is_skipped, is_refused)
         if is_spike is not None:
             # The level must see the norm, or a lasting rise would be skipped for ever.
-            is_seen = is_spike & plan.is_sound
             pairs = zip(after_spike, self.state.read(), strict=False)
-            self.state.commit([ops.where(is_seen, new, old) for new, old in pairs])
-            self.record.note_spike(is_seen, whole, plan)
+            self.state.commit([ops.where(is_spike, new, old) for new, old in pairs])
+            self.record.note_spike(is_spike, plan)
 
 
 def largest_square(variables: Sequence[Variable]) -> float:

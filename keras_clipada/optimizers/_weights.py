@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from keras_clipada._backends import ops
+from keras_clipada._backends.internals import dtype_of
 from keras_clipada._types import Dials, Tensor, Variable
-from keras_clipada.optimizers._state import RuleState, dtype_of
+from keras_clipada.optimizers._state import RuleState
 
 
 class Decay(NamedTuple):

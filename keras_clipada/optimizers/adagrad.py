@@ -41,6 +41,7 @@ class AdaGrad(BaseOptimizer):
         learning_rate_multipliers: A dict from regular expressions to factors. The first
             that is found in a variable's `path` scales its step and its weight decay.
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
             inside a `tf.function`, for a model of at most 500 variables.
         **kwargs: Keras' options, such as `weight_decay` and
@@ -59,6 +60,7 @@ class AdaGrad(BaseOptimizer):
         epsilon: float = 1e-7,
         learning_rate_multipliers: Multipliers = None,
         skip_nonfinite: bool = True,
+        track_variables: bool = False,
         jit_compile: JitCompile = "auto",
         **kwargs: Unpack[KerasOptions],
     ) -> None:
@@ -82,6 +84,7 @@ class AdaGradD(BaseOptimizer):
         learning_rate_multipliers: A dict from regular expressions to factors. The first
             that is found in a variable's `path` scales its step and its weight decay.
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
             inside a `tf.function`, for a model of at most 500 variables.
         **kwargs: Keras' options, such as `weight_decay` and
@@ -100,6 +103,7 @@ class AdaGradD(BaseOptimizer):
         epsilon: float = 1e-7,
         learning_rate_multipliers: Multipliers = None,
         skip_nonfinite: bool = True,
+        track_variables: bool = False,
         jit_compile: JitCompile = "auto",
         **kwargs: Unpack[KerasOptions],
     ) -> None:
@@ -124,6 +128,7 @@ class RAdaGrad(BaseOptimizer):
         learning_rate_multipliers: A dict from regular expressions to factors. The first
             that is found in a variable's `path` scales its step and its weight decay.
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
             inside a `tf.function`, for a model of at most 500 variables.
         **kwargs: Keras' options, such as `weight_decay` and
@@ -143,6 +148,7 @@ class RAdaGrad(BaseOptimizer):
         epsilon: float = 1e-7,
         learning_rate_multipliers: Multipliers = None,
         skip_nonfinite: bool = True,
+        track_variables: bool = False,
         jit_compile: JitCompile = "auto",
         **kwargs: Unpack[KerasOptions],
     ) -> None:
@@ -165,6 +171,7 @@ class RAdaGradD(BaseOptimizer):
         learning_rate_multipliers: A dict from regular expressions to factors. The first
             that is found in a variable's `path` scales its step and its weight decay.
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
             inside a `tf.function`, for a model of at most 500 variables.
         **kwargs: Keras' options, such as `weight_decay` and
@@ -184,6 +191,7 @@ class RAdaGradD(BaseOptimizer):
         epsilon: float = 1e-7,
         learning_rate_multipliers: Multipliers = None,
         skip_nonfinite: bool = True,
+        track_variables: bool = False,
         jit_compile: JitCompile = "auto",
         **kwargs: Unpack[KerasOptions],
     ) -> None:
@@ -216,6 +224,7 @@ class ClipAdaGrad(BaseOptimizer):
         learning_rate_multipliers: A dict from regular expressions to factors. The first
             that is found in a variable's `path` scales its step and its weight decay.
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
             inside a `tf.function`, for a model of at most 500 variables.
         **kwargs: Keras' options, such as `weight_decay` and
@@ -238,6 +247,7 @@ class ClipAdaGrad(BaseOptimizer):
         epsilon: float = 1e-7,
         learning_rate_multipliers: Multipliers = None,
         skip_nonfinite: bool = True,
+        track_variables: bool = False,
         jit_compile: JitCompile = "auto",
         **kwargs: Unpack[ClipOptions],
     ) -> None:
@@ -266,6 +276,7 @@ class ClipAdaGradD(BaseOptimizer):
         learning_rate_multipliers: A dict from regular expressions to factors. The first
             that is found in a variable's `path` scales its step and its weight decay.
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
             inside a `tf.function`, for a model of at most 500 variables.
         **kwargs: Keras' options, such as `weight_decay` and
@@ -288,6 +299,7 @@ class ClipAdaGradD(BaseOptimizer):
         epsilon: float = 1e-7,
         learning_rate_multipliers: Multipliers = None,
         skip_nonfinite: bool = True,
+        track_variables: bool = False,
         jit_compile: JitCompile = "auto",
         **kwargs: Unpack[ClipOptions],
     ) -> None:
@@ -318,6 +330,7 @@ class ClipRAdaGrad(BaseOptimizer):
         learning_rate_multipliers: A dict from regular expressions to factors. The first
             that is found in a variable's `path` scales its step and its weight decay.
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
             inside a `tf.function`, for a model of at most 500 variables.
         **kwargs: Keras' options, such as `weight_decay` and
@@ -341,6 +354,7 @@ class ClipRAdaGrad(BaseOptimizer):
         epsilon: float = 1e-7,
         learning_rate_multipliers: Multipliers = None,
         skip_nonfinite: bool = True,
+        track_variables: bool = False,
         jit_compile: JitCompile = "auto",
         **kwargs: Unpack[ClipOptions],
     ) -> None:
@@ -378,6 +392,7 @@ class ClipRAdaGradD(BaseOptimizer):
         learning_rate_multipliers: A dict from regular expressions to factors. The first
             that is found in a variable's `path` scales its step and its weight decay.
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
             inside a `tf.function`, for a model of at most 500 variables.
         **kwargs: Keras' options, such as `weight_decay` and
@@ -410,6 +425,7 @@ class ClipRAdaGradD(BaseOptimizer):
         epsilon: float = 1e-7,
         learning_rate_multipliers: Multipliers = None,
         skip_nonfinite: bool = True,
+        track_variables: bool = False,
         jit_compile: JitCompile = "auto",
         **kwargs: Unpack[ClipOptions],
     ) -> None:

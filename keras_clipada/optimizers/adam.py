@@ -52,6 +52,7 @@ class ClipAdam(BaseOptimizer):
         learning_rate_multipliers: A dict from regular expressions to factors. The first
             that is found in a variable's `path` scales its step and its weight decay.
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
             inside a `tf.function`, for a model of at most 500 variables.
         **kwargs: Keras' options, such as `weight_decay` and
@@ -82,6 +83,7 @@ class ClipAdam(BaseOptimizer):
         bias_correction: bool = True,
         learning_rate_multipliers: Multipliers = None,
         skip_nonfinite: bool = True,
+        track_variables: bool = False,
         jit_compile: JitCompile = "auto",
         **kwargs: Unpack[ClipOptions],
     ) -> None:
@@ -114,6 +116,7 @@ class ClipAdamW(BaseOptimizer):
         learning_rate_multipliers: A dict from regular expressions to factors. The first
             that is found in a variable's `path` scales its step and its weight decay.
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
             inside a `tf.function`, for a model of at most 500 variables.
         **kwargs: Keras' options, such as `use_ema` and `gradient_accumulation_steps`.
@@ -139,6 +142,7 @@ class ClipAdamW(BaseOptimizer):
         weight_decay: float | None = 0.004,
         learning_rate_multipliers: Multipliers = None,
         skip_nonfinite: bool = True,
+        track_variables: bool = False,
         jit_compile: JitCompile = "auto",
         **kwargs: Unpack[ClipOptionsWithoutDecay],
     ) -> None:
@@ -174,6 +178,7 @@ class ClipRAdam(BaseOptimizer):
         learning_rate_multipliers: A dict from regular expressions to factors. The first
             that is found in a variable's `path` scales its step and its weight decay.
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
             inside a `tf.function`, for a model of at most 500 variables.
         **kwargs: Keras' options, such as `weight_decay` and
@@ -199,6 +204,7 @@ class ClipRAdam(BaseOptimizer):
         bias_correction: bool = True,
         learning_rate_multipliers: Multipliers = None,
         skip_nonfinite: bool = True,
+        track_variables: bool = False,
         jit_compile: JitCompile = "auto",
         **kwargs: Unpack[ClipOptions],
     ) -> None:
@@ -234,6 +240,7 @@ class ClipRAdamD(BaseOptimizer):
         learning_rate_multipliers: A dict from regular expressions to factors. The first
             that is found in a variable's `path` scales its step and its weight decay.
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
             inside a `tf.function`, for a model of at most 500 variables.
         **kwargs: Keras' options, such as `weight_decay` and
@@ -259,6 +266,7 @@ class ClipRAdamD(BaseOptimizer):
         bias_correction: bool = False,
         learning_rate_multipliers: Multipliers = None,
         skip_nonfinite: bool = True,
+        track_variables: bool = False,
         jit_compile: JitCompile = "auto",
         **kwargs: Unpack[ClipOptions],
     ) -> None:
@@ -284,6 +292,7 @@ class RAdamD(BaseOptimizer):
         learning_rate_multipliers: A dict from regular expressions to factors. The first
             that is found in a variable's `path` scales its step and its weight decay.
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
             inside a `tf.function`, for a model of at most 500 variables.
         **kwargs: Keras' options, such as `weight_decay` and
@@ -305,6 +314,7 @@ class RAdamD(BaseOptimizer):
         bias_correction: bool = False,
         learning_rate_multipliers: Multipliers = None,
         skip_nonfinite: bool = True,
+        track_variables: bool = False,
         jit_compile: JitCompile = "auto",
         **kwargs: Unpack[KerasOptions],
     ) -> None:

@@ -62,7 +62,7 @@ class BaseOptimizer(GuardedOptimizer, HookedOptimizer):
         weights = Weights(internals.model_variables(self), state)
         updates = self._record.counters.updates
         self._descent = Descent(self._rule, state, weights, updates)
-        internals.keep_decay_last(self)
+        self._end_build()
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         """Update one variable and its slots from its clipped gradient.

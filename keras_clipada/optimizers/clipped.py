@@ -51,6 +51,7 @@ class Clipped(GuardedOptimizer, WrappingOptimizer):
         skip_above: A factor of at least 1. An update is skipped if its global norm is
             above that many times the largest that clipping would leave.
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step, with the inner
             optimizer's part. `"auto"` compiles it inside a `tf.function`, for a model
             of at most 500 variables. Other backends ignore it.
@@ -75,6 +76,7 @@ class Clipped(GuardedOptimizer, WrappingOptimizer):
         clip_mode: ClipMode = DEFAULT_GLOBAL,
         skip_above: float | None = None,
         skip_nonfinite: bool = True,
+        track_variables: bool = False,
         jit_compile: JitCompile = "auto",
         **kwargs: Unpack[WrapperOptions],
     ) -> None:
@@ -100,7 +102,7 @@ class Clipped(GuardedOptimizer, WrappingOptimizer):
         super().build(variables)
         # A `MultiOptimizer` that is given a function finds its groups only now.
         check_wrappable(self.inner_optimizer)
-        internals.keep_decay_last(self)
+        self._end_build()
 
     def exclude_from_weight_decay(
         self,

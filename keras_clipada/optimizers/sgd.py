@@ -43,6 +43,7 @@ class ClipSGD(BaseOptimizer):
         learning_rate_multipliers: A dict from regular expressions to factors. The first
             that is found in a variable's `path` scales its step and its weight decay.
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+        track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
             inside a `tf.function`, for a model of at most 500 variables.
         **kwargs: Keras' options, such as `weight_decay` and
@@ -62,6 +63,7 @@ class ClipSGD(BaseOptimizer):
         beta_1: float = 0.0,
         learning_rate_multipliers: Multipliers = None,
         skip_nonfinite: bool = True,
+        track_variables: bool = False,
         jit_compile: JitCompile = "auto",
         **kwargs: Unpack[ClipOptions],
     ) -> None:

@@ -1,0 +1,50 @@
+"""The joint with Keras' `LossScaleOptimizer`, which `compile` puts around ours.
+
+It drops a non-finite batch without a word to its inner optimizer, and gives that no
+reference to itself.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import keras
+
+from keras_clipada._types import Tensor
+
+LossScaleOptimizer: TypeAlias = keras.optimizers.LossScaleOptimizer
+
+
+def wrapper_being_made() -> LossScaleOptimizer | None:
+    """Return the `LossScaleOptimizer` whose constructor led to this call, if any.
+
+    That constructor clears its inner optimizer's `loss_scale_factor`.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is LossScaleOptimizer.__init__.__code__:
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+def before_each_drop(wrapper: LossScaleOptimizer, action: Callable[[], None]) -> None:
+    """Have `action` run inside the step, before this one wrapper lowers its scale."""
+    lower_scale = wrapper._stateful_handle_non_finite_grads
+
+    def drop() -> None:
+        action()
+        lower_scale()
+
+    def stateless_drop(
+        optimizer_variables: Sequence[Tensor], trainable_variables: Sequence[Tensor]
+    ) -> Any:
+        variables = wrapper.variables
+        with keras.StatelessScope(
+            list(zip(variables, optimizer_variables, strict=True))
+        ):
+            drop()
+            return trainable_variables, [v.value for v in variables]
+
+    wrapper._stateful_handle_non_finite_grads = drop
+    wrapper._stateless_handle_non_finite_grads = stateless_drop

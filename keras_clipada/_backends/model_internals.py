@@ -1,0 +1,39 @@
+"""The private parts of a Keras model, under names of ours."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_clipada._backends.model_protocol import TrainFunction
+
+
+def layers(model: keras.Model) -> list[keras.Layer]:
+    """Return the model and every layer in it, however deep."""
+    return model._flatten_layers()
+
+
+def layer_state(model: keras.Model) -> list[keras.Variable]:
+    """Return the weights that layers update by themselves, but no frozen ones."""
+    found = [v for layer in layers(model) for v in layer._non_trainable_variables]
+    return list({id(v): v for v in found}.values())
+
+
+def build_for(model: keras.Model, batch: Any) -> None:
+    """Create the variables that the first train step would."""
+    model._symbolic_build(data_batch=batch)
+
+
+def train_function_for(model: keras.Model, step: Callable[..., Any]) -> TrainFunction:
+    """Return what Keras makes of `step`, and leave the model as it is."""
+    attributes = vars(model)
+    own = {
+        k: attributes[k] for k in ("train_step", "train_function") if k in attributes
+    }
+    attributes["train_step"] = step
+    try:
+        model.make_train_function(force=True)
+        return model.train_function
+    finally:
+        del attributes["train_step"]
+        attributes.update(own)

@@ -1,0 +1,87 @@
+"""Each row's own gradient norm, and a summary of them that never grows."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import keras
+import numpy as np
+
+from keras_clipada._backends import internals, models
+from keras_clipada._clipping.norms import SHRINK
+from keras_clipada.diagnostics._minibatches import Batch
+
+# The rows that are worked on together have at most this many entries of gradients.
+_MOST_ENTRIES = 2**22
+SAMPLE_SIZE = 2**16
+
+
+class RowNorms(NamedTuple):
+    """Rows, their norms, and the position of the variable with most of each."""
+
+    rows: np.ndarray
+    norms: np.ndarray
+    positions: np.ndarray
+
+
+def row_norms(model: keras.Model, batches: Iterator[Batch]) -> Iterator[RowNorms]:
+    """Yield the norms of each batch's rows, numbered from the first batch on."""
+    variables = model.trainable_variables
+    entries = sum(math.prod(v.shape) for v in variables)
+    # A power of two divides the usual batch sizes, so few shapes are compiled.
+    together = 2 ** int(math.log2(max(_MOST_ENTRIES / entries, 1)))
+    is_gradient = [not internals.is_overwritten(v) for v in variables]
+    row_squares = models.row_squares(model)
+
+    def squares_of(rows: Batch, factor: float = 1.0) -> np.ndarray:
+        squares = keras.ops.convert_to_numpy(row_squares(tuple(rows), factor))
+        return np.where(is_gradient, squares, 0).astype("float64") / factor**2
+
+    def without_overflow(rows: Batch) -> np.ndarray:
+        squares = squares_of(rows)
+        if (is_over := np.isinf(squares)).any():
+            return np.where(is_over, squares_of(rows, SHRINK["float32"]), squares)
+        return squares
+
+    first = 0
+    for batch in batches:
+        starts = range(0, batch.size, together)
+        squares = np.concatenate(
+            [without_overflow(batch.take(slice(i, i + together))) for i in starts]
+        )
+        rows = first + np.arange(batch.size)
+        yield RowNorms(rows, np.sqrt(squares.sum(axis=1)), squares.argmax(axis=1))
+        first += batch.size
+
+
+class Tally:
+    """The `top` worst rows, and a uniform sample of the finite norms."""
+
+    def __init__(self, top: int) -> None:
+        self.worst = RowNorms(np.empty(0, int), np.empty(0), np.empty(0, int))
+        self.finite = self.non_finite = 0
+        self._top = top
+        self._sample = np.empty(SAMPLE_SIZE)
+        self._rng = np.random.default_rng(0)
+
+    @property
+    def sample(self) -> np.ndarray:
+        return self._sample[: self.finite]
+
+    def add(self, new: RowNorms) -> None:
+        both = RowNorms(*map(np.concatenate, zip(self.worst, new, strict=True)))
+        sizes = np.where(np.isfinite(both.norms), both.norms, math.inf)
+        order = np.argsort(-sizes, kind="stable")[: self._top]
+        self.worst = RowNorms(*(column[order] for column in both))
+
+        norms = new.norms[np.isfinite(new.norms)]
+        places = self.finite + np.arange(len(norms))
+        self.finite += len(norms)
+        self.non_finite += len(new.norms) - len(norms)
+        if self.finite > SAMPLE_SIZE:
+            # Reservoir sampling: the nth norm takes one of n places, of which the
+            # first few are kept.
+            drawn = (self._rng.random(len(places)) * (places + 1)).astype(int)
+            places = np.where(places < SAMPLE_SIZE, places, drawn)
+        is_kept = places < SAMPLE_SIZE
+        self._sample[places[is_kept]] = norms[is_kept]

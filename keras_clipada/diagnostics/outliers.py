@@ -1,0 +1,154 @@
+"""The training rows whose own gradients are the largest."""
+
+import html
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_clipada import _checks
+from keras_clipada._backends import internals
+from keras_clipada.diagnostics import plots
+from keras_clipada.diagnostics._gradients import check_compiled, measuring
+from keras_clipada.diagnostics._minibatches import DataSet, minibatches
+from keras_clipada.diagnostics._rows import Tally, row_norms
+
+_HEADINGS = ("row", "norm", "x typical", "mostly in")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class OutlierReport:
+    """What `gradient_outliers` returns. Print it, display it, or call `plot()`.
+
+    Attributes:
+        rows: The positions of the worst rows in one pass over the data: non-finite
+            ones first, then from the largest norm down.
+        norms: The norm of each of those rows' own gradient.
+        variables: For each, the path of the variable with the largest part of it, or
+            of the first whose part is NaN.
+        typical_norm: The median of all finite norms. Beyond 65,536 rows, it is that
+            of a random sample of so many.
+        non_finite: The number of rows whose gradient is not finite, listed or not.
+    """
+
+    rows: np.ndarray
+    norms: np.ndarray
+    variables: list[str]
+    typical_norm: float
+    non_finite: int
+    _total: int
+    _sample: np.ndarray
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw up to 50 rows against the usual norms, and return Matplotlib's axes."""
+        return plots.outlier_rows(self.rows, self.norms, self._sample, ax)
+
+    def _summary(self) -> str:
+        if self.non_finite == self._total:
+            return (
+                f"None of the {self._total:,} rows has a finite gradient. Look for NaN "
+                "in the model's weights and moving statistics, or in a whole column."
+            )
+        return (
+            f"Gradients of {self._total:,} rows: the typical norm is "
+            f"{self.typical_norm:.3g}. Not finite: {self.non_finite:,}."
+        )
+
+    def _table(self) -> list[tuple[str, ...]]:
+        with np.errstate(all="ignore"):
+            ratios = self.norms / self.typical_norm
+        columns = zip(self.rows, self.norms, ratios, self.variables, strict=True)
+        return [
+            (str(row), f"{norm:.3g}", _times(ratio), variable)
+            for row, norm, ratio, variable in columns
+        ]
+
+    def __repr__(self) -> str:
+        lines = [
+            "{:>9}{:>11}{:>12}  {}".format(*r) for r in [_HEADINGS, *self._table()]
+        ]
+        return "\n".join([self._summary(), *lines])
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: tuple[str, ...]) -> str:
+            inside = "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
+            return f"<tr>{inside}</tr>"
+
+        lines = [line("th", _HEADINGS), *(line("td", row) for row in self._table())]
+        # These classes keep a notebook from reading dollar signs as mathematics.
+        table = '<table class="tex2jax_ignore mathjax_ignore">'
+        return f"<p>{self._summary()}</p>{table}{''.join(lines)}</table>"
+
+
+def _times(ratio: float) -> str:
+    if not math.isfinite(ratio):
+        return "-"
+    return f"{ratio:,.0f}" if 100 <= ratio < 1e7 else f"{ratio:.3g}"
+
+
+def gradient_outliers(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    batch_size: int | None = None,
+    *,
+    top: int = 20,
+    verbose: bool = True,
+) -> OutlierReport:
+    """Find the rows whose gradients are the largest, or are not finite.
+
+    Each row gets its own gradient, as a batch of one. So rows cannot cancel each other,
+    and a row is found even if its loss looks ordinary. The model runs in inference
+    mode, and is left as it was. The cost is that of a few epochs, and the memory does
+    not grow with the rows.
+
+    Args:
+        model: A compiled model. A briefly trained one shows more than a new one.
+        x: An array, a list or dict of arrays, or a data set of `(x, y)` or
+            `(x, y, sample_weight)` batches that has a length: `tf.data.Dataset`,
+            `DataLoader` or `PyDataset`. A row is its position in one pass, so a data
+            set should not shuffle.
+        y: The targets, if `x` is arrays.
+        batch_size: The most rows to work on at once: 32 for arrays, unless given. It
+            changes the speed and the memory, and not the result.
+        top: The number of rows to report.
+        verbose: Whether to show a progress bar.
+
+    Examples:
+        >>> import keras, numpy as np
+        >>> from keras_clipada import gradient_outliers
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        >>> model.compile("sgd", "mse")
+        >>> x, y = np.ones((64, 2)), np.ones(64)
+        >>> y[7], x[40, 1] = 1e4, np.nan
+        >>> gradient_outliers(model, x, y, top=2, verbose=False).rows.tolist()
+        [40, 7]
+    """
+    check_compiled(model)
+    tally = Tally(_checks.integer("top", top, 1))
+    source = minibatches(x, y, batch_size)
+    if isinstance(source, DataSet) and source.changes():
+        warnings.warn(
+            "The data set starts differently on each pass. If it shuffles, the "
+            "reported rows are positions in a pass that you cannot repeat: turn the "
+            "shuffling off.",
+            stacklevel=2,
+        )
+    progress = keras.utils.Progbar(len(source), verbose=int(verbose), unit_name="batch")
+    with measuring(model, source):
+        for norms in row_norms(model, source.everything()):
+            tally.add(norms)
+            progress.add(1)
+    paths = [internals.path(v) for v in model.trainable_variables]
+    return OutlierReport(
+        rows=tally.worst.rows,
+        norms=tally.worst.norms,
+        variables=[paths[position] for position in tally.worst.positions],
+        typical_norm=float(np.median(tally.sample)) if tally.finite else math.nan,
+        non_finite=tally.non_finite,
+        _total=tally.finite + tally.non_finite,
+        _sample=tally.sample,
+    )

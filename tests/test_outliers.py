@@ -1,0 +1,229 @@
+"""`gradient_outliers`, against closed forms and against one row at a time."""
+
+import functools
+import gc
+import math
+import tracemalloc
+
+import keras
+import numpy as np
+import pytest
+from helpers import (
+    BACKEND,
+    assert_close,
+    fit,
+    once,
+    small_data,
+    small_model,
+    sweep,
+    values,
+)
+
+from keras_clipada import ClipAdam, gradient_outliers
+from keras_clipada._backends import models
+from keras_clipada.diagnostics import _rows
+
+layers = keras.layers
+X, Y = small_data(rows=50)
+WEIGHTS = np.array([[1.0], [-1.0], [0.0]])
+
+
+def least_squares(name="line", **options):
+    dense = layers.Dense(1, name=name)
+    inputs = keras.Input((3,))
+    model = keras.Model(inputs, dense(layers.Dropout(0.5)(inputs)))
+    model.set_weights([WEIGHTS, np.zeros(1)])
+    model.compile("sgd", "mse", **options)
+    return model
+
+
+def exact_norms(x, y):
+    """A row's gradient is 2 * error * (x, 1)."""
+    errors = (x @ WEIGHTS - y)[:, 0]
+    return 2 * abs(errors) * np.sqrt((x.astype("float64") ** 2).sum(axis=1) + 1)
+
+
+def find(model, *data, **options):
+    return gradient_outliers(model, *data, **{"verbose": False} | options)
+
+
+def assert_reports(report, norms, top=20):
+    worst = np.argsort(-norms)[:top]
+    assert list(report.rows) == list(worst)
+    assert_close(report.norms, norms[worst], 1e-4)
+    assert report.typical_norm == pytest.approx(np.median(norms), rel=1e-4)
+
+
+@pytest.mark.parametrize("batch_size", sweep([None, 1, 7, 500], lambda n: n is None))
+def test_the_report_has_the_largest_norms_whatever_the_batch_size(batch_size):
+    report = find(least_squares(), X, Y, batch_size)
+    assert_reports(report, exact_norms(X, Y))
+    is_long = (X[report.rows] ** 2).sum(axis=1) > 1
+    assert report.variables == [f"line/{'kernel' if b else 'bias'}" for b in is_long]
+
+
+def test_it_finds_ordinary_losses_cancelling_rows_and_non_finite_rows_first():
+    x, y = X[:32].copy(), Y[:32].copy()
+    # The third feature has no weight, so it leaves the loss as it was.
+    x[5, 2] = 1e4
+    x[10:12], y[10:12, 0] = 0, [500, -500]
+    y[30], x[20, 0], y[25] = math.nan, math.inf, 1e25
+    report = find(least_squares(), x, y, top=6)
+    assert list(report.rows) == [20, 30, 25, 5, 10, 11]
+    assert report.non_finite == 2
+    assert_close(
+        report.norms[2:], exact_norms(x[[25, 5, 10]], y[[25, 5, 10]])[[0, 1, 2, 2]]
+    )
+
+
+class Weighted(keras.utils.PyDataset):
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, index):
+        rows = np.arange(50)[10 * index :][:10]
+        return X[rows], Y[rows], rows.astype("float64")
+
+
+@pytest.mark.portable
+def test_a_data_set_s_rows_are_numbered_through_and_weighted():
+    report = find(least_squares(), Weighted(), top=99)
+    assert_reports(report, exact_norms(X, Y) * np.arange(50), top=99)
+
+
+def test_a_data_set_that_shuffles_is_warned_of():
+    if BACKEND == "torch":
+        import torch
+
+        data = torch.utils.data.DataLoader(list(zip(X, Y, strict=True)), 25, True)
+    else:
+        rows = pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices((X, Y))
+        data = rows.shuffle(50, seed=0).batch(25)
+    with pytest.warns(UserWarning, match="turn the shuffling off"):
+        report = find(least_squares(), data, top=1)
+    assert_close(report.norms, [exact_norms(X, Y).max()])
+
+
+class Branching(layers.Layer):
+    def call(self, x):
+        return 2 * x if float(x.detach().sum()) > 0 else x
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def wrapped_module():
+    import torch
+
+    return layers.TorchModuleWrapper(torch.nn.Linear(4, 4), output_shape=(None, 3, 4))
+
+
+MIDDLES = {
+    "convolution": lambda: [
+        layers.Reshape((3, 2, 2)),
+        layers.Conv2D(2, 2, activity_regularizer="l2"),
+        layers.BatchNormalization(),
+    ],
+    "recurrent": lambda: [layers.LSTM(2)],
+}
+if BACKEND == "torch":
+    MIDDLES |= {"branch": lambda: [Branching()], "module": lambda: [wrapped_module()]}
+
+
+@pytest.mark.parametrize("middle", sweep(MIDDLES, lambda name: name == "convolution"))
+def test_rows_together_equal_rows_alone_and_the_model_is_left_as_it_was(middle):
+    inputs = {"ids": keras.Input((3,), dtype="int32", name="ids")}
+    hidden = layers.Embedding(12, 4)(inputs["ids"])
+    for layer in [*MIDDLES[middle](), layers.Flatten()]:
+        hidden = layer(hidden)
+    model = keras.Model(inputs, [layers.Dense(1)(hidden), layers.Dense(1)(hidden)])
+    model.compile(ClipAdam(), ["mse", "mae"])
+    x, y = small_data(rows=8, embedding=True)
+    if BACKEND == "torch":
+        fit(model, ({"ids": x}, [y, y]))
+    state = model.variables + model.metrics_variables + model.optimizer.variables
+    before = values(state)
+    report = find(model, {"ids": x}, [y, -y])
+    assert_close(values(state), before, 0)
+
+    gradient, norms = models.gradient_function(model), []
+    for ids, target in zip(
+        *map(keras.ops.array, (x[:, None], y[:, None])), strict=True
+    ):
+        parts = values(gradient({"ids": ids}, [target, -target], None))
+        norms.append(math.hypot(*map(np.linalg.norm, parts)))
+    assert_reports(report, np.array(norms))
+
+
+@once
+def test_a_large_model_takes_fewer_rows_at_once(monkeypatch):
+    monkeypatch.setattr(_rows, "_MOST_ENTRIES", 20)
+    make, sizes = models.row_squares, set()
+
+    def counting(model):
+        function = make(model)
+        return lambda rows, factor: sizes.add(len(rows[0])) or function(rows, factor)
+
+    monkeypatch.setattr(models, "row_squares", counting)
+    assert_reports(find(least_squares(), X, Y), exact_norms(X, Y))
+    assert sizes == {4, 2}
+
+
+@once
+def test_memory_does_not_grow_with_the_rows_and_the_median_stays_fair(request):
+    # Keras leaves each batch in a reference cycle, and the tests collect those rarely.
+    request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(700)
+    model, peaks = least_squares(), []
+    for count in (100_000, 100_000, 400_000):
+        # The norms rise with the row, so a sample that favours either end would show.
+        x, y = np.zeros((count, 3)), np.linspace(0, 1, count)
+        tracemalloc.start()
+        report = find(model, x, y, 10_000, top=2)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert list(report.rows) == [count - 1, count - 2]
+        assert report.typical_norm == pytest.approx(1, rel=0.02)
+    # Keeping one float32 for each row would add more than this.
+    assert peaks[2] - peaks[1] < 3 * 300_000
+
+
+@once
+def test_the_report_prints_displays_and_plots_with_names_as_text(capsys):
+    y = Y.copy()
+    y[3] = math.nan
+    report = gradient_outliers(least_squares("<b>"), X, y, 10, top=4)
+    assert "5/5" in capsys.readouterr().out
+    assert "50 rows" in str(report)
+    assert str(report).splitlines()[2].split() == ["3", "nan", "-", "<b>/kernel"]
+    assert "&lt;b&gt;/kernel" in report._repr_html_()
+    assert "<b>" not in report._repr_html_()
+    axes = report.plot()
+    assert [int(label.get_text()) for label in axes.get_yticklabels()] == [*report.rows]
+    lines = {line.get_label(): line for line in axes.lines}
+    assert_close(lines["largest"].get_xdata(), report.norms[1:])
+    assert list(lines["not finite"].get_ydata()) == [0]
+
+
+@once
+def test_a_model_that_is_itself_nan_is_named_as_the_cause():
+    model = least_squares()
+    model.set_weights([WEIGHTS * math.nan, np.zeros(1)])
+    report = find(model, X, Y)
+    assert "model's weights" in str(report)
+    assert math.isnan(report.typical_norm)
+    report.plot().figure.canvas.draw()
+
+
+@pytest.mark.parametrize(
+    ("make", "data", "options", "message"),
+    [
+        (least_squares, (X, Y), {"top": 0}, "`top`"),
+        (least_squares, (X[:0], Y[:0]), {}, "at least one row"),
+        (least_squares, (X, Y[:9]), {}, "same number of rows"),
+        (small_model, (X, Y), {}, "compile"),
+    ],
+)
+def test_bad_input_is_named(make, data, options, message):
+    with pytest.raises(ValueError, match=message):
+        find(make(), *data, **options)
