@@ -17,9 +17,10 @@ from helpers import (
     start_python,
     values,
 )
+from known_norms import linear_model
 from spoiled import assert_bad_batches_leave_no_trace, normalized
 
-from keras_clipada import ClipAdam, Clipped, ClipSGD
+from keras_clipada import ClipAdam, ClipMonitor, Clipped, ClipSGD
 
 tf = module_needs("tensorflow")
 
@@ -186,3 +187,12 @@ def test_the_guard_undoes_a_bad_row_on_either_replica(strategy, scales_loss):
     # Keras keeps moving statistics for each replica apart.
     actual, expected = (copies(strategy, m.weights)[1] for m in (model, reference))
     assert_close(actual, expected)
+
+
+def test_the_monitor_traces_the_norm_of_the_whole_batch(strategy):
+    with strategy.scope():
+        model = linear_model(ClipSGD(track_variables=True))
+    monitor, x = ClipMonitor(), np.float32([[0, 8], [6, 0], [1, 0], [0, 0]])
+    fit(model, (x, x[:, 0]), 2, callbacks=[monitor])
+    assert_close(monitor.trace["norm"], [5, 0.5])
+    assert list(monitor.trace["variable"]) == ["linear/kernel", "first/kernel"]

@@ -129,10 +129,15 @@ def test_a_first_step_can_be_a_spike_and_a_lasting_rise_is_none():
 
 @once
 def test_a_step_takes_under_40_bytes_and_one_fetch(monkeypatch):
-    optimizer, fetches = ClipSGD(), []
+    optimizer, fetches, fetcher = ClipSGD(), [], ops.fetcher
+
+    def counting(*arguments):
+        fetch = fetcher(*arguments)
+        return lambda: fetches.append(1) or fetch()
+
+    monkeypatch.setattr(ops, "fetcher", counting)
     monitor = by_hand(optimizer, [(1, 2)])
-    fetch = ops.fetch
-    monkeypatch.setattr(ops, "fetch", lambda *all: fetches.append(1) or fetch(*all))
+    fetches.clear()
     monkeypatch.setattr(keras.Variable, "numpy", None)
     gradients = [keras.ops.ones((1,))] * 2
     tracemalloc.start()
@@ -180,13 +185,13 @@ def test_tracking_adds_one_saved_variable_and_only_when_it_is_on(make, tmp_path)
     assert assert_resumes(model, tmp_path).optimizer.track_variables
 
 
-@once
 def test_one_call_plots_each_variable_and_takes_its_name_as_text():
-    monitor = ClipMonitor()
-    run(linear_model(ClipSGD()), NORMS, monitor)
+    monitor = by_hand(ClipSGD(), [(1, 2)])
     with pytest.raises(ValueError, match="track_variables=True"):
         monitor.plot_variables()
-    model = linear_model(ClipSGD(track_variables=True), name=r"_$\oops$")
+    monitor = ClipMonitor()
+    # A TensorFlow graph cannot have such a name.
+    model = linear_model(ClipSGD(track_variables=True), r"_$\oops$", run_eagerly=True)
     run(model, NORMS, monitor)
     axes = monitor.plot_variables()
     axes.figure.canvas.draw()

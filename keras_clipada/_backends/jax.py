@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cache
 from typing import Any
 
 import jax
@@ -100,11 +99,13 @@ def read(variable: Variable, rows: Tensor | None = None) -> Tensor:
 
 
 snapshot = read
-_jit = cache(jax.jit)
 
 
-def fetch(pack: Callable[..., Tensor], *groups: Sequence[Variable]) -> np.ndarray:
-    return np.asarray(_jit(pack)(*([v.value for v in group] for group in groups)))
+def fetcher(
+    pack: Callable[..., Tensor], *groups: Sequence[Variable]
+) -> Callable[[], np.ndarray]:
+    compiled = jax.jit(pack)
+    return lambda: np.asarray(compiled(*([v.value for v in vs] for vs in groups)))
 
 
 def assign(variable: Variable, value: Operand) -> None:

@@ -121,10 +121,10 @@ class Backend(Protocol):
     def snapshot(self, variable: Variable, /) -> Tensor:
         """Return the value, which later writes leave as it is."""
 
-    def fetch(
+    def fetcher(
         self, pack: Callable[..., Tensor], /, *groups: Sequence[Variable]
-    ) -> np.ndarray:
-        """Return what the pure function `pack` makes of these lists of values."""
+    ) -> Callable[[], np.ndarray]:
+        """Return a function that fetches what `pack` makes of these lists of values."""
 
     def assign(self, variable: Variable, value: Operand, /) -> None: ...
     def add(

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
 from typing import Any
 
 import keras
@@ -104,11 +103,16 @@ def read(variable: Variable, rows: Tensor | None = None) -> Tensor:
 
 
 snapshot = read
-_traced = cache(partial(tf.function, autograph=False, reduce_retracing=True))
 
 
-def fetch(pack: Callable[..., Tensor], *groups: Sequence[Variable]) -> np.ndarray:
-    return _traced(pack)(*([read(v) for v in group] for group in groups)).numpy()
+def fetcher(
+    pack: Callable[..., Tensor], *groups: Sequence[Variable]
+) -> Callable[[], np.ndarray]:
+    # Reading the variables outside a graph takes ten times as long.
+    graph = tf.function(
+        lambda: pack(*(list(map(read, vs)) for vs in groups)), autograph=False
+    ).get_concrete_function()
+    return lambda: graph().numpy()
 
 
 def assign(variable: Variable, value: Operand) -> None:

@@ -92,9 +92,10 @@ def snapshot(variable: Variable) -> Tensor:
     return variable.value.detach().clone()
 
 
-def fetch(pack: Callable[..., torch.Tensor], *groups: Sequence[Variable]) -> np.ndarray:
-    packed = pack(*([v.value for v in group] for group in groups))
-    return packed.numpy(force=True)
+def fetcher(
+    pack: Callable[..., torch.Tensor], *groups: Sequence[Variable]
+) -> Callable[[], np.ndarray]:
+    return lambda: pack(*([v.value for v in vs] for vs in groups)).numpy(force=True)
 
 
 def assign(variable: Variable, value: Operand) -> None:

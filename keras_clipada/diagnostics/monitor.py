@@ -23,7 +23,7 @@ from keras_clipada.optimizers._common import (
     record_of,
     skips_spikes,
 )
-from keras_clipada.optimizers._reading import Reading, read, restart_period
+from keras_clipada.optimizers._reading import Reader, Reading
 from keras_clipada.optimizers._record import Record
 
 _ALARMING_SKIP_RUN = 10
@@ -85,6 +85,7 @@ class ClipMonitor(keras.callbacks.Callback):
             raise _checks.rejected("prefix", "a string", prefix)
         self._chosen = None if optimizer is None else _unwrapped(optimizer)
         self._prefix = prefix
+        self._reader: Reader | None = None
         self._at_epoch_start = self._at_last_batch = Reading()
         self._largest_norm = 0.0
         self._has_warned = False
@@ -148,8 +149,9 @@ class ClipMonitor(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         record = record_of(self._optimizer())
-        restart_period(record)
-        self._at_epoch_start = self._at_last_batch = read(record)
+        reader = self._reader_of(record)
+        reader.restart_period()
+        self._at_epoch_start = self._at_last_batch = reader.read()
         self._largest_norm = 0.0
         self._has_warned = False
         self._names = []
@@ -166,13 +168,18 @@ class ClipMonitor(keras.callbacks.Callback):
         model = self.model
         return self._chosen or _unwrapped(getattr(model, "optimizer", None))
 
+    def _reader_of(self, record: Record) -> Reader:
+        if self._reader is None or not self._reader.is_for(record):
+            self._reader = Reader(record)
+        return self._reader
+
     def _report(self, logs: dict[str, Any] | None) -> None:
         optimizer = self._optimizer()
         # On TensorFlow, the first batch builds the optimizer.
         self._names = self._names or [
             internals.path(v) for v in internals.model_variables(optimizer)
         ]
-        now, start = read(record_of(optimizer)), self._at_epoch_start
+        now, start = self._reader_of(record_of(optimizer)).read(), self._at_epoch_start
         step_norm = self._remember(self._at_last_batch, now)
         self._at_last_batch = now
         updates = max(now.updates - start.updates, 1)

@@ -51,46 +51,60 @@ class Reading(NamedTuple):
         return self.batches - (self.batches - (self.skip_stamp - 1)) % STAMPS
 
 
-def restart_period(record: Record) -> None:
-    kept = record.counters
-    for variable in (kept.skip_note, kept.norm_sum, kept.peak_norm):
-        variable.assign(0)
+class Reader:
+    """Reads one record. It is made once, since its fetch may be compiled."""
 
+    def __init__(self, record: Record) -> None:
+        self._record, kept = record, record.counters
+        self._variable_norms = kept.variable_norms
+        counts = [record.batch_count, kept.updates, kept.clipped_steps]
+        counts += [
+            kept.skipped_steps,
+            kept.skip_note,
+            kept.peak_step,
+            kept.peak_variable,
+        ]
+        numbers = [kept.grad_norm, kept.level, kept.norm_sum, kept.peak_norm]
+        vectors = [] if kept.variable_norms is None else [kept.variable_norms]
+        self._fetch = ops.fetcher(_pack, counts, numbers, vectors)
+        self._cuts = np.cumsum([len(counts), len(counts), len(numbers)])
 
-def read(record: Record) -> Reading:
-    """Fetch the record, and let the next norm replace its peak."""
-    kept, made = record.counters, record.setting.made_level
-    counts = [record.batch_count, kept.updates, kept.clipped_steps, kept.skipped_steps]
-    counts += [kept.skip_note, kept.peak_step, kept.peak_variable]
-    numbers = [kept.grad_norm, kept.level, kept.norm_sum, kept.peak_norm]
-    vectors = [] if kept.variable_norms is None else [kept.variable_norms]
-    packed = ops.fetch(_pack, counts, numbers, vectors)
+    def is_for(self, record: Record) -> bool:
+        """Say whether it reads all of `record`, which can gain a variable at build."""
+        norms = record.counters.variable_norms
+        return record is self._record and norms is self._variable_norms
 
-    high, low, scalars, variable_norms = np.split(
-        packed, np.cumsum([len(counts), len(counts), len(numbers)])
-    )
-    whole = high.astype("int64") * _BASE + low.astype("int64")
-    batches, updates, clipped, skipped, note, peak_step, position = whole.tolist()
-    grad_norm, level, norm_sum, peak = scalars.tolist()
-    if peak > 0:
-        kept.peak_norm.assign(-peak)
-    # A fixed level is known exactly, and before the first update. One that was
-    # assigned is not in force until the step is compiled again.
-    if isinstance(made, float | None) and not record.setting.assigned:
-        level = math.inf if made is None else made
-    return Reading(
-        batches=batches,
-        updates=updates,
-        clipped_steps=clipped,
-        skipped_steps=skipped,
-        grad_norm=grad_norm,
-        level=level,
-        norm_sum=norm_sum,
-        longest_skip_run=note % RUNS,
-        skip_stamp=note // RUNS,
-        peak=Peak(abs(peak), peak_step, position),
-        variable_norms=variable_norms,
-    )
+    def restart_period(self) -> None:
+        kept = self._record.counters
+        for variable in (kept.skip_note, kept.norm_sum, kept.peak_norm):
+            variable.assign(0)
+
+    def read(self) -> Reading:
+        """Fetch the record, and let the next norm replace its peak."""
+        record, made = self._record, self._record.setting.made_level
+        high, low, scalars, variable_norms = np.split(self._fetch(), self._cuts)
+        whole = high.astype("int64") * _BASE + low.astype("int64")
+        batches, updates, clipped, skipped, note, peak_step, position = whole.tolist()
+        grad_norm, level, norm_sum, peak = scalars.tolist()
+        if peak > 0:
+            record.counters.peak_norm.assign(-peak)
+        # A fixed level is known exactly, and before the first update. One that was
+        # assigned is not in force until the step is compiled again.
+        if isinstance(made, float | None) and not record.setting.assigned:
+            level = math.inf if made is None else made
+        return Reading(
+            batches=batches,
+            updates=updates,
+            clipped_steps=clipped,
+            skipped_steps=skipped,
+            grad_norm=grad_norm,
+            level=level,
+            norm_sum=norm_sum,
+            longest_skip_run=note % RUNS,
+            skip_stamp=note // RUNS,
+            peak=Peak(abs(peak), peak_step, position),
+            variable_norms=variable_norms,
+        )
 
 
 def _pack(counts: list[Tensor], numbers: list[Tensor], vectors: list[Tensor]) -> Tensor:

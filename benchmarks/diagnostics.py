@@ -1,0 +1,98 @@
+"""What the diagnostics cost: `python benchmarks/diagnostics.py [--parts ...]`.
+
+`KERAS_BACKEND` picks the backend. The models have random weights and rows, and the
+part "albert" needs keras-hub.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_clipada import ClipAdam, ClipMonitor, NonFiniteGuard, gradient_outliers
+
+RNG = np.random.default_rng(0)
+LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
+def seconds(action: Callable[..., object], *args: Any, **options: Any) -> float:
+    start = time.perf_counter()
+    action(*args, verbose=0, **options)
+    return time.perf_counter() - start
+
+
+def dense_net(rows: int) -> tuple[keras.Model, np.ndarray, np.ndarray]:
+    hidden = [keras.layers.Dense(64, "relu") for _ in range(2)]
+    model = keras.Sequential([keras.Input((20,)), *hidden, keras.layers.Dense(1)])
+    model.compile(ClipAdam(), "mse")
+    return model, RNG.random((rows, 20), "float32"), RNG.random(rows, "float32")
+
+
+def outliers_over_epoch(model: keras.Model, x: Any, y: Any, batch_size: int) -> str:
+    """The epoch is timed after compiling, and `gradient_outliers` with its own."""
+    opening = keras.tree.map_structure(lambda a: a[: 2 * batch_size], (x, y))
+    seconds(model.fit, *opening, batch_size)
+    epoch = seconds(model.fit, x, y, batch_size)
+    search = seconds(gradient_outliers, model, x, y, batch_size)
+    return f"gradient_outliers takes {search / epoch:.1f} epochs of {epoch:.1f} s"
+
+
+def callback_costs(model: keras.Model, x: Any, y: Any, batch_size: int) -> str:
+    kinds = {"none": [], "guard": [NonFiniteGuard()], "monitor": [ClipMonitor()]}
+    rounds = [
+        {
+            name: seconds(model.fit, x, y, batch_size, callbacks=callbacks)
+            for name, callbacks in kinds.items()
+        }
+        for _ in range(12)
+    ][1:]  # The first round compiles.
+    step = median(times["none"] for times in rounds) * batch_size / len(y)
+    ratios = [
+        f"{name} {median(times[name] / times['none'] for times in rounds):.3f}"
+        for name in ("guard", "monitor")
+    ]
+    return f"over a step of {step * 1e3:.2f} ms: {', '.join(ratios)}"
+
+
+def albert() -> str:
+    from keras_hub import models
+
+    rows, tokens = 512, 16
+    backbone = models.AlbertBackbone(30_000, 12, 12, 128, 768, 3072)
+    task = models.AlbertTextClassifier(backbone, num_classes=2)
+    model = keras.Model(task.input, task.output)
+    model.compile(ClipAdam(1e-5), LOGITS)
+    x = {
+        "token_ids": RNG.integers(30_000, size=(rows, tokens), dtype="int32"),
+        "segment_ids": np.zeros((rows, tokens), "int32"),
+        "padding_mask": np.ones((rows, tokens), "int32"),
+    }
+    return outliers_over_epoch(model, x, RNG.integers(2, size=rows), 16)
+
+
+def resnet() -> str:
+    rows, shape = 128, (64, 64, 3)
+    model = keras.applications.ResNet50(
+        weights=None, input_shape=shape, classes=10, classifier_activation=None
+    )
+    model.compile(ClipAdam(1e-4), LOGITS, metrics=["accuracy"])
+    x = RNG.random((rows, *shape), "float32")
+    return callback_costs(model, x, RNG.integers(10, size=rows), 16)
+
+
+PARTS = {
+    "dense": lambda: outliers_over_epoch(*dense_net(100_000), 32),
+    "albert": albert,
+    "callbacks": lambda: callback_costs(*dense_net(32_000), 32),
+    "resnet": resnet,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    for part in parser.parse_args().parts:
+        print(f"{keras.backend.backend()}, {part}: {PARTS[part]()}", flush=True)
