@@ -12,6 +12,7 @@ nav:
       - migrating.md
       - levels.md
       - diagnostics.md
+      - bad-rows.md
       - guarantees.md
   - Measurements:
       - speed.md

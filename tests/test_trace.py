@@ -216,3 +216,11 @@ def test_a_stateless_loop_reads_the_numbers_from_its_state():
 
     state = [v.value for v in optimizer.variables]
     assert_close(step([x.value], state, [np.float32([3, 4])]), [5, [5]])
+
+
+@once
+def test_a_long_run_is_drawn_with_fewer_points_and_keeps_its_spike():
+    gradients = [(50 if step == 124 else 1, 2) for step in range(250)]
+    spiky, _ = by_hand(ClipSGD(track_variables=True), gradients).plot_variables().lines
+    assert len(spiky.get_xdata()) <= 100
+    assert [(x, y) for x, y in spiky.get_xydata() if y != 1] == [(123, 50)]

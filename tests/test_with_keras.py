@@ -189,3 +189,13 @@ def test_accumulation_in_fit_equals_one_large_batch_with_an_embedding():
     fit(small, data, batch_size=4)
     fit(large, data, batch_size=16)
     assert_close(values(small.weights), values(large.weights))
+
+
+def test_an_error_in_a_train_step_reaches_the_user():
+    model = small_model()
+    model.get_layer("hidden").trainable = False
+    model.compile(ClipAdam(use_ema=True), "mse")
+    model.optimizer.build(model.trainable_variables)
+    model.get_layer("hidden").trainable = True
+    with pytest.raises(ValueError, match="built with"):
+        fit(model)

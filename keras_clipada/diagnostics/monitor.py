@@ -136,8 +136,9 @@ class ClipMonitor(keras.callbacks.Callback):
         """Draw each variable's norm over time, and return the Matplotlib axes.
 
         The optimizer needs `track_variables=True`. The eight variables with the largest
-        norms are named. With `steps_per_execution`, the norms are those of each
-        execution's last update.
+        norms are named. A long run is drawn as 100 points, each the largest norm of the
+        steps from there to the next. Skipped updates are left out, and with
+        `steps_per_execution` so are all but each execution's last.
         """
         steps, norms = self._variable_trace.table()
         if not len(steps):

@@ -106,7 +106,8 @@ def gradient_outliers(
     not grow with the rows.
 
     Args:
-        model: A compiled model. A briefly trained one shows more than a new one.
+        model: A compiled model. Wrong features show best before it is trained, and
+            wrong labels afterwards.
         x: An array, a list or dict of arrays, or a data set of `(x, y)` or
             `(x, y, sample_weight)` batches that has a length: `tf.data.Dataset`,
             `DataLoader` or `PyDataset`. A row is its position in one pass, so a data

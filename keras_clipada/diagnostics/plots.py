@@ -11,6 +11,7 @@ from keras_clipada._extras import require
 from keras_clipada.diagnostics.tails import TailMetrics
 
 _NAMED_VARIABLES = 8
+_DRAWN_POINTS = 100
 _DRAWN_ROWS = 50
 
 
@@ -29,6 +30,8 @@ def _legend_below(ax: Any, columns: int, **options: Any) -> None:
         borderaxespad=3.6,
         ncols=columns,
         frameon=False,
+        columnspacing=1.0,
+        handletextpad=0.4,
         **options,
     )
     for text in legend.get_texts():
@@ -77,6 +80,10 @@ def variable_norms(
     steps: np.ndarray, norms: np.ndarray, names: Sequence[str], ax: Any
 ) -> Any:
     ax = _axes(ax, height=5.0)
+    # Single steps would draw one tangle. The largest of each few keeps the spikes.
+    width = -(-len(steps) // _DRAWN_POINTS)
+    starts = np.arange(0, len(steps), width)
+    steps, norms = steps[starts], np.fmax.reduceat(norms, starts)
     order = np.argsort(-np.fmax.reduce(norms), kind="stable")
     named, rest = order[:_NAMED_VARIABLES], order[_NAMED_VARIABLES:]
     # Matplotlib's eighth colour is the grey of the rest.
@@ -89,9 +96,10 @@ def variable_norms(
         lines += ax.plot(steps, norms[:, rest], lw=0.5, color="0.8", zorder=1)[:1]
         labels += [f"{len(rest)} more"]
     ax.set_yscale("log", nonpositive="mask")
-    ax.set(xlabel="step", ylabel="gradient norm of each variable")
-    columns = 2 if max(map(len, labels)) <= 50 else 1
-    _legend_below(ax, columns, handles=lines, labels=labels, fontsize="small")
+    each = f", largest of every {width}" * (width > 1)
+    ax.set(xlabel="step", ylabel=f"gradient norm{each}")
+    columns = 2 if max(map(len, labels)) <= 40 else 1
+    _legend_below(ax, columns, handles=lines, labels=labels)
     return ax
 
 
@@ -113,6 +121,8 @@ def outlier_rows(
         )
     if (sample > 0).any():
         ax.set(xscale="log", xmargin=0.08)
+    else:
+        ax.set_xticks([])
     ax.set_yticks(heights, map(str, rows), fontsize="small")
     ax.set(xlabel="norm of the row's gradient", ylabel="row", ylim=(len(rows), -1))
     ax.grid(axis="y", color="0.93")

@@ -37,9 +37,12 @@ def tiny(preset, glue, tmp_path):
 
 
 def test_start_here(run):
-    losses = re.findall(r"validation loss (\S+)", run("1-start-here", EPOCHS=6))
-    adam, clipped, adam_with_nan, clipped_with_nan = map(float, losses)
-    assert max(clipped, clipped_with_nan) < adam / 2
+    text = run("1-start-here", EPOCHS=6)
+    losses = re.findall(r"validation loss (\S+)", text)
+    adam, clipped, adam_with_nan, clipped_with_nan, cleaned = map(float, losses)
+    assert max(clipped, clipped_with_nan, cleaned) < adam / 2
+    found, planted = re.findall(r"(?:found|planted): +\[(.*)\]", text)
+    assert found == planted
     assert str(adam_with_nan) == "nan"
 
 
