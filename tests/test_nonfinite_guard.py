@@ -96,6 +96,30 @@ def test_on_clean_data_it_changes_nothing_even_with_a_metric_that_is_nan():
     assert_close(*ends, 0)
 
 
+@skips
+@only_on("tensorflow")
+def test_a_stateful_layer_does_not_carry_the_nan_into_later_batches():
+    def recurrent():
+        keras.utils.set_random_seed(0)
+        layer = keras.layers.SimpleRNN(1, stateful=True, unroll=True)
+        shape = keras.layers.Reshape((3, 1))
+        model = keras.Sequential([keras.Input((3,), spoiled.BATCH), shape, layer])
+        model.compile(ClipSGD(), "mse")
+        return model
+
+    assert_bad_batches_leave_no_trace(recurrent(), recurrent())
+
+
+@once
+@skips
+def test_an_epoch_with_no_good_batch_has_no_loss_rather_than_a_perfect_one():
+    x, y = small_data()
+    options = {"validation_data": (x, y), "callbacks": [NonFiniteGuard()]}
+    history = fit(normalized(), (x * np.nan, y), **options).history
+    assert np.isnan([history["loss"], history["mae"]]).all()
+    assert np.isfinite(history["val_loss"])
+
+
 @pytest.mark.portable
 def test_it_stops_after_so_many_skips_in_a_row_and_not_for_shorter_runs():
     norms = [np.nan, np.nan, 1, np.nan, np.nan, 1, 1, *[np.nan] * 5, 1]

@@ -15,7 +15,12 @@ def layers(model: keras.Model) -> list[keras.Layer]:
 
 def layer_state(model: keras.Model) -> list[keras.Variable]:
     """Return the weights that layers update by themselves, but no frozen ones."""
-    found = [v for layer in layers(model) for v in layer._non_trainable_variables]
+    found = []
+    for layer in layers(model):
+        found += layer._non_trainable_variables
+        # Keras leaves these out of the layer's variables.
+        if isinstance(layer, keras.layers.RNN) and layer.states:
+            found += keras.tree.flatten(list(layer.states))
     return list({id(v): v for v in found}.values())
 
 

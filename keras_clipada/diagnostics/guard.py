@@ -1,5 +1,6 @@
 """A callback that keeps a non-finite batch from leaving a trace in the model."""
 
+import math
 import warnings
 from typing import Any
 
@@ -25,7 +26,9 @@ class NonFiniteGuard(keras.callbacks.Callback):
       nothing takes the scale below 1.
 
     It works inside the compiled train step, so with `steps_per_execution` only the bad
-    batch is undone. The model's optimizer must come from keras_clipada.
+    batch is undone. The model's optimizer must come from keras_clipada. List it
+    before callbacks that watch the training loss: it reports an epoch with no good
+    batch as NaN.
 
     Args:
         patience: After this many skipped updates in a row, training stops with a
@@ -77,7 +80,7 @@ class NonFiniteGuard(keras.callbacks.Callback):
         if self._batches_to_check > 0:
             return
         model = self.model
-        runs = [int(record_of(o).counters.skip_run.numpy()) for o in _optimizers(model)]
+        runs = _skip_runs(model)
         # No run can reach the limit sooner, so until then there is nothing to fetch.
         self._batches_to_check = self._patience - max(map(abs, runs))
         if max(runs) >= self._patience:
@@ -91,6 +94,18 @@ class NonFiniteGuard(keras.callbacks.Callback):
                 RuntimeWarning,
                 stacklevel=2,
             )
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        # A mean over no batches reads 0, which would pass for the best loss so far.
+        model, logs = self.model, logs or {}
+        names = [name for name in model.get_metrics_result() if name in logs]
+        losses = [logs[name] for name in names if "loss" in name]
+        if losses and not any(losses) and max(_skip_runs(model)) > 0:
+            logs.update(dict.fromkeys(names, math.nan))
+
+
+def _skip_runs(model: keras.Model) -> list[int]:
+    return [int(record_of(o).counters.skip_run.numpy()) for o in _optimizers(model)]
 
 
 def _optimizers(model: keras.Model) -> list[GuardedOptimizer]:
