@@ -27,6 +27,8 @@ def only_on(*backends):
 several_steps = only_on("tensorflow", "jax")
 # For slow tests of code that is the same on every backend: PyTorch compiles nothing.
 once = only_on("torch")
+# Otherwise the warning of a skipped update is an error.
+skips = pytest.mark.filterwarnings("ignore:.* has skipped:RuntimeWarning")
 
 
 def sweep(cases, always, on_tensorflow=None):

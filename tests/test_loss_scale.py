@@ -11,6 +11,7 @@ from helpers import (
     once,
     reloaded,
     sgd,
+    skips,
     small_data,
     small_model,
     sweep,
@@ -95,7 +96,7 @@ def test_the_guard_stops_a_hopeless_run_with_a_usable_scale(loss):
 
 
 @once
-@pytest.mark.filterwarnings("ignore:.* has skipped:RuntimeWarning")
+@skips
 def test_the_guard_revives_a_scale_that_an_earlier_fit_took_to_zero():
     model = half_model(ClipAdam(0.01))
     fit(model, (X, Y * np.nan), epochs=5)

@@ -14,6 +14,7 @@ from helpers import (
     portable_but,
     several_steps,
     sgd,
+    skips,
     small_data,
     small_model,
     sweep,
@@ -23,8 +24,6 @@ from known_norms import linear_model, run
 from spoiled import assert_bad_batches_leave_no_trace, normalized
 
 from keras_clipada import ClipAdam, ClipSGD, NonFiniteGuard
-
-skips = pytest.mark.filterwarnings("ignore:.* has skipped:RuntimeWarning")
 
 
 @pytest.mark.parametrize("kind", sweep(KINDS, lambda kind: kind == "own"))

@@ -68,6 +68,7 @@ CASES = {
     ),
     "wrapped-adamw-auto-2-from-torch": wrapped,
     "fine-tuning-from-torch": fine_tuning,
+    "tracking-from-torch": lambda: make("ClipAdam", 0.05, track_variables=True),
 }
 
 

@@ -18,6 +18,7 @@ from helpers import (
     portable_but,
     several_steps,
     sgd,
+    skips,
     small_model,
     stepper,
     values,
@@ -26,8 +27,6 @@ from known_norms import NORMS, linear_model, run
 
 from keras_clipada import ClipAdam, ClipMonitor, Clipped, ClipSGD
 from keras_clipada._backends import ops
-
-skips = pytest.mark.filterwarnings("ignore:.* has skipped:RuntimeWarning")
 
 
 def by_hand(optimizer, gradients, start=0):

@@ -14,6 +14,11 @@ RowSquares: TypeAlias = Callable[[tuple[Any, Any, Any], float], Any]
 TrainFunction: TypeAlias = Callable[..., Any]
 
 
+def map_batch(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Apply `function` to each array of a batch, whose parts may be None."""
+    return keras.tree.map_structure(lambda a: a if a is None else function(a), batch)
+
+
 class Watcher(Protocol):
     """Runs around each train step, inside whatever compiles it."""
 

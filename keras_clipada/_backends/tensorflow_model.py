@@ -7,7 +7,12 @@ import keras
 import tensorflow as tf
 
 from keras_clipada._backends import internals, model_internals
-from keras_clipada._backends.model_protocol import RowSquares, TrainFunction, Watcher
+from keras_clipada._backends.model_protocol import (
+    RowSquares,
+    TrainFunction,
+    Watcher,
+    map_batch,
+)
 from keras_clipada._backends.tensorflow import as_gradient, cast, sum_of_squares
 from keras_clipada._backends.tensorflow_runner import on_each_device
 from keras_clipada._types import Tensor
@@ -19,10 +24,6 @@ def _gradient(model: keras.Model, x: Any, y: Any, sample_weight: Any) -> list[Te
         loss = model.compute_loss(x, y, model(x, training=False), sample_weight)
     gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
     return [as_gradient(tf.convert_to_tensor(g)) for g in gradients]
-
-
-def _each(function: Callable[[Any], Any], batch: Any) -> Any:
-    return keras.tree.map_structure(lambda a: a if a is None else function(a), batch)
 
 
 def _traced(
@@ -40,7 +41,9 @@ def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
 def row_squares(model: keras.Model) -> RowSquares:
     def of_rows(rows: Any, factor: tf.Tensor) -> Tensor:
         def of_row(row: Tensor) -> Tensor:
-            gradients = _gradient(model, *_each(lambda a: tf.gather(a, [row]), rows))
+            gradients = _gradient(
+                model, *map_batch(lambda a: tf.gather(a, [row]), rows)
+            )
             squares = [
                 sum_of_squares(g * cast(factor, internals.dtype_of(g)))
                 for g in gradients
@@ -53,7 +56,9 @@ def row_squares(model: keras.Model) -> RowSquares:
 
     dtype = internals.wide_dtype(model.trainable_variables)
     traced = _traced(model, of_rows, jit_compile=model.jit_compile)
-    return lambda rows, factor: traced(_each(tf.constant, rows), tf.constant(factor))
+    return lambda rows, factor: traced(
+        map_batch(tf.constant, rows), tf.constant(factor)
+    )
 
 
 def watched(model: keras.Model, watcher: Watcher) -> TrainFunction:

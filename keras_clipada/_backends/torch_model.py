@@ -8,7 +8,12 @@ import keras
 import torch
 
 from keras_clipada._backends import model_internals
-from keras_clipada._backends.model_protocol import RowSquares, TrainFunction, Watcher
+from keras_clipada._backends.model_protocol import (
+    RowSquares,
+    TrainFunction,
+    Watcher,
+    map_batch,
+)
 from keras_clipada._backends.torch import as_gradient, sum_of_squares
 from keras_clipada._types import Tensor
 
@@ -29,10 +34,6 @@ class _AnyLayout(torch.overrides.TorchFunctionMode):
 
 def _loss(model: keras.Model, x: Any, y: Any, sample_weight: Any) -> torch.Tensor:
     return model.compute_loss(x, y, model(x, training=False), sample_weight)
-
-
-def _each(function: Callable[[Any], Any], batch: Any) -> Any:
-    return keras.tree.map_structure(lambda a: a if a is None else function(a), batch)
 
 
 def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
@@ -62,18 +63,22 @@ def row_squares(model: keras.Model) -> RowSquares:
 
     def together(rows: Any, factor: float) -> Tensor:
         weights = [v.value.detach() for v in variables]
-        of_rows = torch.vmap(torch.func.grad(loss), (None, _each(lambda a: 0, rows)))
-        gradients = _scaled(of_rows(weights, _each(lambda a: a[:, None], rows)), factor)
+        of_rows = torch.vmap(
+            torch.func.grad(loss), (None, map_batch(lambda a: 0, rows))
+        )
+        gradients = _scaled(
+            of_rows(weights, map_batch(lambda a: a[:, None], rows)), factor
+        )
         flat = [g.reshape(len(g), -1) for g in gradients]
         return torch.stack([torch.linalg.vector_norm(g, dim=1) for g in flat], 1) ** 2
 
     def alone(rows: Any, row: int, factor: float) -> Tensor:
-        gradients = gradient(*_each(lambda a: a[row : row + 1], rows))
+        gradients = gradient(*map_batch(lambda a: a[row : row + 1], rows))
         return torch.stack([sum_of_squares(g) for g in _scaled(gradients, factor)])
 
     def of_rows(rows: Any, factor: float) -> Tensor:
         nonlocal can_vectorize
-        rows = _each(keras.ops.convert_to_tensor, rows)
+        rows = map_batch(keras.ops.convert_to_tensor, rows)
         count = len(keras.tree.flatten(rows)[0])
         if can_vectorize and count > 1:
             try:

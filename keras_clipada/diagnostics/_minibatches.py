@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_clipada import _checks
+from keras_clipada._backends.model_protocol import map_batch
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -64,9 +65,7 @@ def minibatches(
 
 
 def _map(function: Any, batch: Batch) -> Batch:
-    return Batch(
-        *(None if p is None else keras.tree.map_structure(function, p) for p in batch)
-    )
+    return Batch(*map_batch(function, tuple(batch)))
 
 
 def _to_numpy(value: Any) -> np.ndarray:

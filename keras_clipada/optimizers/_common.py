@@ -1,6 +1,5 @@
 """What our own classes and `Clipped` share: a step, its record and its arguments."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -12,17 +11,11 @@ from keras_clipada.optimizers import _config
 from keras_clipada.optimizers._loss_scale import LossScale
 from keras_clipada.optimizers._record import Record
 from keras_clipada.optimizers._setting import KerasClipping, Setting
+from keras_clipada.optimizers._skip_warning import SkipWarning
 from keras_clipada.optimizers._state import ClipperState, Counters
 from keras_clipada.optimizers._step import Step, largest_square
 
 _Guarded = TypeVar("_Guarded", bound="GuardedOptimizer")
-_UNGUARDED = (
-    "A skip protects only the trainable weights. A NaN in the inputs also stays in the "
-    "moving statistics of `BatchNormalization`, and then every prediction is NaN. "
-    "Under `mixed_float16`, it lowers the loss scale. To prevent both, pass "
-    "`NonFiniteGuard()` in the callbacks of `fit`."
-)
-_FIND_ROWS = "`gradient_outliers` finds the rows that cause it."
 
 
 class Argument:
@@ -88,8 +81,7 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
         )
         # A level that is a variable becomes part of the optimizer's state here.
         self._arguments = arguments
-        self._reported_skips = 0
-        self._is_guarded = False
+        self._skip_warning = SkipWarning()
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Keras adds an assigned variable to the state, but never takes one out.
@@ -161,18 +153,7 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
         if any(member.use_ema for member in internals.family(self)):
             ops.unshare(var_list)
         skipped = int(self.skipped_steps.numpy())
-        is_news, self._reported_skips = skipped > self._reported_skips, skipped
-        was_guarded, self._is_guarded = self._is_guarded, False
-        if is_news:
-            spike = "norm over `skip_above` levels, a " * skips_spikes(self)
-            warnings.warn(
-                f"{type(self).__name__} has skipped {skipped} update(s) so far, for a "
-                f"{spike}NaN, an infinity or an overflow in the gradient. See "
-                "`optimizer.skipped_steps`, or follow it with `ClipMonitor`. "
-                + (_FIND_ROWS if was_guarded else f"{_UNGUARDED} {_FIND_ROWS}"),
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        self._skip_warning.end_fit(type(self).__name__, skipped, skips_spikes(self))
 
     def _end_build(self) -> None:
         """Add the variables that come after a subclass's."""
@@ -228,4 +209,4 @@ def record_of(optimizer: GuardedOptimizer) -> Record:
 
 def mark_guarded(optimizer: GuardedOptimizer) -> None:
     """Keep the warning at the end of this `fit` from advising `NonFiniteGuard`."""
-    optimizer._is_guarded = True
+    optimizer._skip_warning.is_guarded = True
