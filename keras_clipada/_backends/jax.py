@@ -39,6 +39,10 @@ def needs_multiplying(factors: Tensor) -> bool:
     return True
 
 
+def may_hold(condition: Tensor) -> bool:
+    return True
+
+
 def unstacker(x: Tensor) -> Callable[[], list[Tensor]]:
     if not isinstance(x, jax.core.Tracer):
         return lambda: list(jnp.asarray(x))

@@ -73,6 +73,9 @@ class Backend(Protocol):
     def needs_multiplying(self, factors: Tensor, /) -> bool:
         """Return False only where all are 1, and a product would cost its own pass."""
 
+    def may_hold(self, condition: Tensor, /) -> bool:
+        """Return False only where it is false, and finding that out costs nothing."""
+
     def cond(
         self,
         condition: Tensor,

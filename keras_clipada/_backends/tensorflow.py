@@ -46,6 +46,10 @@ def needs_multiplying(factors: Tensor) -> bool:
     return True
 
 
+def may_hold(condition: Tensor) -> bool:
+    return True
+
+
 def unstacker(x: Tensor) -> Callable[[], list[Tensor]]:
     return lambda: tf.unstack(x)
 

@@ -45,6 +45,10 @@ def needs_multiplying(factors: torch.Tensor) -> bool:
     return bool((factors != 1).any())
 
 
+def may_hold(condition: torch.Tensor) -> bool:
+    return not condition.is_cpu or bool(condition)
+
+
 def unstacker(x: torch.Tensor) -> Callable[[], list[Tensor]]:
     return lambda: list(x.unbind())
 

@@ -60,6 +60,9 @@ class Record:
     def note_skip(self, is_skipped: Tensor, is_refused: Tensor) -> None:
         """Note whether an update was skipped, and whether for a NaN or an overflow."""
         kept = self.counters
+        if not ops.may_hold(is_skipped):
+            ops.assign(kept.skip_run, 0)
+            return
         count = ops.cast(is_skipped, kept.skipped_steps.dtype)
         run = (ops.maximum(ops.read(kept.skip_run), 0) + 1) * count
         self._note_skips(count, run, is_refused)
