@@ -5,24 +5,17 @@ part "albert" needs keras-hub.
 """
 
 import argparse
-import time
 from collections.abc import Callable
-from statistics import median
 from typing import Any
 
 import keras
 import numpy as np
+from step_parts import epoch_seconds, interleaved, seconds
 
 from keras_clipada import ClipAdam, ClipMonitor, NonFiniteGuard, gradient_outliers
 
 RNG = np.random.default_rng(0)
 LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-
-
-def seconds(action: Callable[..., object], *args: Any, **options: Any) -> float:
-    start = time.perf_counter()
-    action(*args, verbose=0, **options)
-    return time.perf_counter() - start
 
 
 def dense_net(rows: int) -> tuple[keras.Model, np.ndarray, np.ndarray]:
@@ -35,27 +28,28 @@ def dense_net(rows: int) -> tuple[keras.Model, np.ndarray, np.ndarray]:
 def outliers_over_epoch(model: keras.Model, x: Any, y: Any, batch_size: int) -> str:
     """The epoch is timed after compiling, and `gradient_outliers` with its own."""
     opening = keras.tree.map_structure(lambda a: a[: 2 * batch_size], (x, y))
-    seconds(model.fit, *opening, batch_size)
-    epoch = seconds(model.fit, x, y, batch_size)
-    search = seconds(gradient_outliers, model, x, y, batch_size)
+    model.fit(*opening, batch_size, verbose=0)
+    epoch = seconds(lambda: model.fit(x, y, batch_size, verbose=0))
+    search = seconds(lambda: gradient_outliers(model, x, y, batch_size, verbose=False))
     return f"gradient_outliers takes {search / epoch:.1f} epochs of {epoch:.1f} s"
 
 
 def callback_costs(model: keras.Model, x: Any, y: Any, batch_size: int) -> str:
-    kinds = {"none": [], "guard": [NonFiniteGuard()], "monitor": [ClipMonitor()]}
-    rounds = [
-        {
-            name: seconds(model.fit, x, y, batch_size, callbacks=callbacks)
-            for name, callbacks in kinds.items()
-        }
-        for _ in range(12)
-    ][1:]  # The first round compiles.
-    step = median(times["none"] for times in rounds) * batch_size / len(y)
-    ratios = [
-        f"{name} {median(times[name] / times['none'] for times in rounds):.3f}"
-        for name in ("guard", "monitor")
-    ]
-    return f"over a step of {step * 1e3:.2f} ms: {', '.join(ratios)}"
+    def fit_with(*ours: keras.callbacks.Callback) -> Callable[..., Any]:
+        return lambda callbacks: model.fit(
+            x, y, batch_size, callbacks=[*ours, *callbacks], verbose=0
+        )
+
+    fits = {
+        "none": fit_with(),
+        "guard": fit_with(NonFiniteGuard()),
+        "monitor": fit_with(ClipMonitor()),
+    }
+    times = interleaved(fits, 7, epoch_seconds)
+    plain = times.pop("none")
+    step = np.median(plain) * batch_size / len(y)
+    ratios = [f"{k} {np.median(np.divide(ms, plain)):.3f}" for k, ms in times.items()]
+    return f"over a step of {step:.2f} ms: {', '.join(ratios)}"
 
 
 def albert() -> str:
