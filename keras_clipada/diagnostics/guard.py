@@ -9,7 +9,12 @@ import keras
 from keras_clipada import _checks
 from keras_clipada._backends import internals, models
 from keras_clipada.diagnostics._undo import Undo
-from keras_clipada.optimizers._common import GuardedOptimizer, mark_guarded, record_of
+from keras_clipada.optimizers._common import (
+    GuardedOptimizer,
+    inner_name,
+    mark_guarded,
+    record_of,
+)
 from keras_clipada.optimizers._loss_scale import LossScale
 
 
@@ -113,11 +118,10 @@ def _optimizers(model: keras.Model) -> list[GuardedOptimizer]:
     held = internals.family(model)
     ours = [o for o in held if isinstance(o, GuardedOptimizer) and o.skip_nonfinite]
     if not ours:
-        name = type(getattr(model.optimizer, "inner_optimizer", model.optimizer))
         raise ValueError(
             "NonFiniteGuard needs an optimizer from keras_clipada that has "
             "`skip_nonfinite=True`, such as `Clipped(your_optimizer)`, or the weights "
-            f"themselves would become NaN. Received: {name.__name__}"
+            f"themselves would become NaN. Received: {inner_name(model.optimizer)}"
         )
     return ours
 

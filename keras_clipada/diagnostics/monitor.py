@@ -20,6 +20,7 @@ from keras_clipada.diagnostics._trace import (
 from keras_clipada.optimizers._common import (
     GuardedOptimizer,
     find_guarded,
+    inner_name,
     record_of,
     skips_spikes,
 )
@@ -232,11 +233,10 @@ class ClipMonitor(keras.callbacks.Callback):
 def _unwrapped(optimizer: Any) -> GuardedOptimizer:
     ours = find_guarded(optimizer)
     if ours is None:
-        name = type(getattr(optimizer, "inner_optimizer", optimizer)).__name__
         raise ValueError(
             "ClipMonitor needs an optimizer from keras_clipada: compile the model with "
             "one, such as `Clipped(your_optimizer)`, or pass one as `optimizer`. "
-            f"Received: {name}"
+            f"Received: {inner_name(optimizer)}"
         )
     return ours
 

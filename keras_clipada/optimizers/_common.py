@@ -29,7 +29,7 @@ class Argument:
     def __get__(self, optimizer: Any, owner: type) -> Any:
         if optimizer is None:
             return self
-        if self._name not in getattr(optimizer, "_arguments", ()):
+        if self._name not in optimizer._arguments:
             raise AttributeError(f"{owner.__name__} has no `{self._name}`.")
         return self._read(optimizer)
 
@@ -200,6 +200,11 @@ def find_guarded(optimizer: Any) -> GuardedOptimizer | None:
     """Return our optimizer, which may be inside a `LossScaleOptimizer`."""
     candidates = optimizer, getattr(optimizer, "inner_optimizer", None)
     return next((c for c in candidates if isinstance(c, GuardedOptimizer)), None)
+
+
+def inner_name(optimizer: Any) -> str:
+    """Return the class to name in an error: the user's, if it has been wrapped."""
+    return type(getattr(optimizer, "inner_optimizer", optimizer)).__name__
 
 
 def record_of(optimizer: GuardedOptimizer) -> Record:

@@ -56,7 +56,9 @@ class LossScale:
     def restart_if_spent(self) -> None:
         """Let the wrapper search again, if skips have taken its scale to the floor."""
         wrapper = self.wrapper
-        if wrapper.built and wrapper.dynamic_scale.numpy() <= self.floor:
-            is_skipping = self.record.counters.skip_run.numpy() > 0
-            if is_skipping or wrapper.dynamic_scale.numpy() < self.floor:
-                wrapper.dynamic_scale.assign(float(wrapper.initial_scale))
+        if not wrapper.built:
+            return
+        scale = wrapper.dynamic_scale.numpy()
+        is_skipping = self.record.counters.skip_run.numpy() > 0
+        if scale < self.floor or (scale == self.floor and is_skipping):
+            wrapper.dynamic_scale.assign(float(wrapper.initial_scale))

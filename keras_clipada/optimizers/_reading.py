@@ -57,8 +57,10 @@ class Reader:
     def __init__(self, record: Record) -> None:
         self._record, kept = record, record.counters
         self._variable_norms = kept.variable_norms
-        counts = [record.batch_count, kept.updates, kept.clipped_steps]
-        counts += [
+        counts = [
+            record.batch_count,
+            kept.updates,
+            kept.clipped_steps,
             kept.skipped_steps,
             kept.skip_note,
             kept.peak_step,
