@@ -211,6 +211,16 @@ def small_data(rows=64, embedding=False):
     return x, rng.standard_t(2, size=(rows, 1)).astype("float32")
 
 
+def native_batches(x, y, size, shuffle):
+    """Return a `DataLoader` on PyTorch, and a `tf.data.Dataset` elsewhere."""
+    if BACKEND == "torch":
+        import torch
+
+        return torch.utils.data.DataLoader(list(zip(x, y, strict=True)), size, shuffle)
+    rows = pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices((x, y))
+    return (rows.shuffle(len(x), seed=0) if shuffle else rows).batch(size)
+
+
 def fit(model, data=None, batch_size=16, **options):
     x, y = data or small_data()
     options = {"shuffle": False, "verbose": 0} | options

@@ -32,9 +32,9 @@ def data(value=np.nan):
     return (x, y), (x[is_good], y[is_good])
 
 
-def assert_bad_batches_leave_no_trace(model, reference, value=np.nan):
+def assert_bad_batches_leave_no_trace(model, reference):
     """Fit `model` with the bad batches and the guard, and `reference` with neither."""
-    (bad, good), seen = data(value), []
+    (bad, good), seen = data(), []
     reader = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda _, logs: seen.append(logs)
     )

@@ -51,7 +51,8 @@ class Plain(keras.optimizers.Optimizer):
 
 @pytest.mark.parametrize(("name", "arguments"), (METHODS | DROP_METHODS).items())
 def test_a_private_method_has_its_signature(name, arguments):
-    method = getattr(keras.optimizers.LossScaleOptimizer, name, None)
+    owner = "Optimizer" if name in METHODS else "LossScaleOptimizer"
+    method = getattr(getattr(keras.optimizers, owner), name, None)
     assert method is not None, ADVICE
     assert list(inspect.signature(method).parameters)[1:] == arguments, ADVICE
 

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, assert_close, fit, small_data, small_model, values
+from helpers import assert_close, fit, native_batches, small_data, small_model, values
 
 from keras_clipada import ClipAdam, gradient_noise
 
@@ -58,12 +58,7 @@ class Indexed(keras.utils.PyDataset):
 
 
 def native(shuffle=False):
-    if BACKEND == "torch":
-        import torch
-
-        return torch.utils.data.DataLoader(list(zip(X, Y, strict=True)), 8, shuffle)
-    rows = pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices((X, Y))
-    return (rows.shuffle(50, seed=0) if shuffle else rows).batch(8)
+    return native_batches(X, Y, 8, shuffle)
 
 
 @pytest.mark.parametrize("build", [Indexed, native])

@@ -12,6 +12,7 @@ from helpers import (
     BACKEND,
     assert_close,
     fit,
+    native_batches,
     once,
     small_data,
     small_model,
@@ -28,12 +29,12 @@ X, Y = small_data(rows=50)
 WEIGHTS = np.array([[1.0], [-1.0], [0.0]])
 
 
-def least_squares(name="line", **options):
+def least_squares(name="line"):
     dense = layers.Dense(1, name=name)
     inputs = keras.Input((3,))
     model = keras.Model(inputs, dense(layers.Dropout(0.5)(inputs)))
     model.set_weights([WEIGHTS, np.zeros(1)])
-    model.compile("sgd", "mse", **options)
+    model.compile("sgd", "mse")
     return model
 
 
@@ -92,13 +93,7 @@ def test_a_data_set_s_rows_are_numbered_through_and_weighted():
 
 
 def test_a_data_set_that_shuffles_is_warned_of():
-    if BACKEND == "torch":
-        import torch
-
-        data = torch.utils.data.DataLoader(list(zip(X, Y, strict=True)), 25, True)
-    else:
-        rows = pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices((X, Y))
-        data = rows.shuffle(50, seed=0).batch(25)
+    data = native_batches(X, Y, 25, shuffle=True)
     with pytest.warns(UserWarning, match="turn the shuffling off"):
         report = find(least_squares(), data, top=1)
     assert_close(report.norms, [exact_norms(X, Y).max()])
