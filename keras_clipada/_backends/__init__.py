@@ -1,4 +1,4 @@
-"""The active backend: `ops` is a `protocol.Backend`, and `models` a `ModelBackend`.
+"""The active backend: `ops` for tensors, `lists` for one a variable, and `models`.
 
 The mathematics uses `ops` and infix operators, not `keras.ops`, which rounds float64
 to float32 on JAX and PyTorch and costs several times as much a call on PyTorch.
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from keras_clipada._extras import missing_extra
 
 if TYPE_CHECKING:
+    from keras_clipada._backends.list_ops import Lists
     from keras_clipada._backends.model_protocol import ModelBackend
     from keras_clipada._backends.protocol import Backend
 
@@ -32,18 +33,19 @@ if _NAME not in _SUPPORTED:
     )
 
 
-def _load() -> "tuple[Backend, ModelBackend]":
+def _load() -> "tuple[Backend, type[Lists], ModelBackend]":
     if _NAME == "tensorflow":
-        from keras_clipada._backends import tensorflow, tensorflow_model
+        from keras_clipada._backends import list_ops, tensorflow, tensorflow_model
 
-        return tensorflow, tensorflow_model
+        return tensorflow, list_ops.Lists, tensorflow_model
     if _NAME == "jax":
-        from keras_clipada._backends import jax, jax_model
+        from keras_clipada._backends import jax, jax_lists, jax_model
 
-        return jax, jax_model
-    from keras_clipada._backends import torch, torch_model
+        return jax, jax_lists.JaxLists, jax_model
+    from keras_clipada._backends import torch, torch_lists, torch_model
 
-    return torch, torch_model
+    return torch, torch_lists.TorchLists, torch_model
 
 
-ops, models = _load()
+ops, _Lists, models = _load()
+lists = _Lists(ops)

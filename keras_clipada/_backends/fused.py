@@ -29,9 +29,10 @@ class FusedUpdate:
         x = x * (1 - k * shrinkage)                   # if it is decayed
         m = m + (1 - beta_1) * (c - m)                # m = c where there is no slot
         S = S + weight * c^2 - forget * S             # if S is a slot
-        x = x - k * rate * m / (sqrt(floor + S) + epsilon)   # no division if it is not
+        x = x - k * rate * scale * m / (sqrt(floor + S) + epsilon)
 
-    `rate` is a scalar, or holds one value a variable where S is not a slot.
+    Where S is not a slot there is no division, and `scale` may hold one value a
+    variable. `masters` are the float32 copies of half-precision variables.
     `is_adam` says that m and S are slots, `weight` is `forget`, `floor` is 0 and
     nothing is delayed.
     """
@@ -40,10 +41,12 @@ class FusedUpdate:
     clip: Clip
     momentums: list[Variable | None]
     accumulators: list[Variable | None]
+    masters: list[Variable | None]
     multipliers: Sequence[float]
     decayed: Sequence[bool]
     shrinkage: Tensor
     rate: Tensor
+    scale: Tensor
     weight: Tensor
     floor: Tensor
     beta_1: float

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from keras_clipada._backends import internals, ops
+from keras_clipada._backends import internals, lists, ops
 from keras_clipada._types import Gradients, Tensor, Variable
 
 HALF_PRECISION = ("float16", "bfloat16")
@@ -39,7 +39,7 @@ class HookedOptimizer(keras.optimizers.Optimizer):
         self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None
     ) -> None:
         """Update `trainable_variables` from their gradients."""
-        grads = [None if g is None else ops.as_gradient(g) for g in grads]
+        grads = lists.as_gradients(grads)
         if trainable_variables is not None:
             trainable_variables = list(trainable_variables)
         variables = trainable_variables or self._trainable_variables

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-from keras_clipada._backends import internals
+from keras_clipada._backends import jax_branches
 from keras_clipada._backends.protocol import Action, Function, Runner
 from keras_clipada._types import JitCompile, Operand, Shape, Tensor, Variable
 
 argmax = jnp.argmax
 building = nullcontext
 clip = jnp.clip
+cond = jax_branches.cond
 exp = jnp.exp
 expm1 = jnp.expm1
 fused_kernel = None
@@ -43,13 +44,13 @@ def may_hold(condition: Tensor) -> bool:
     return True
 
 
-def unstacker(x: Tensor) -> Callable[[], list[Tensor]]:
+def indexer(x: Tensor) -> Callable[[int], Tensor]:
     if not isinstance(x, jax.core.Tracer):
-        return lambda: list(jnp.asarray(x))
+        return x.__getitem__
     # XLA cannot see positions that enter a branch from outside. Variables of one shape
     # then share a kernel, which more than halves the time to compile Adam.
     positions = jax.lax.optimization_barrier(list(np.arange(len(x), dtype="uint32")))
-    return lambda: [jax.lax.dynamic_index_in_dim(x, i, 0, False) for i in positions]
+    return lambda index: jax.lax.dynamic_index_in_dim(x, positions[index], 0, False)
 
 
 def sum_of_squares(x: Tensor) -> Tensor:
@@ -79,15 +80,6 @@ def row_totals(x: Tensor) -> Tensor:
 def pick(gradient: Tensor, shape: Shape, at: tuple[int, ...]) -> Tensor:
     # Flattening a sharded array would gather all of it on each device.
     return gradient[np.unravel_index(at, shape)] if shape else gradient[None]
-
-
-def cond(
-    condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]
-) -> Any:
-    # Outside `jit`, `lax.cond` would compile both branches anew on every step.
-    if isinstance(condition, jax.core.Tracer):
-        return jax.lax.cond(condition, then, otherwise)
-    return then() if condition else otherwise()
 
 
 def split_rows(gradient: Tensor) -> tuple[Tensor, None]:
@@ -144,25 +136,11 @@ def entry_point(apply: Function) -> Function:
 def make_runner(
     optimizer: keras.optimizers.Optimizer, jit_compile: JitCompile
 ) -> Runner:
-    return _Runner(optimizer)
+    return _Runner()
 
 
 class _Runner(Runner):
-    def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
-        self._optimizer = optimizer
-
-    def when(self, condition: Tensor, action: Action) -> None:
-        # A branch lets XLA update in place. Selecting between old and new values
-        # makes it copy them, which triples the time of an Adam step on a CPU.
-        optimizer = self._optimizer
-        variables = internals.model_variables(optimizer) + optimizer.variables
-        before = [v.value for v in variables]
-
-        def after() -> list[Tensor]:
-            with keras.StatelessScope(list(zip(variables, before, strict=True))):
-                action()
-                return [v.value for v in variables]
-
-        values = cond(condition, after, lambda: before)
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
+    def when(self, condition: Tensor, *actions: Action) -> None:
+        # The time to compile one branch grows with the square of its variables.
+        for action in actions:
+            jax_branches.when(condition, action)

@@ -24,6 +24,20 @@ DeviceStep: TypeAlias = Callable[[Gradients, Dials], None]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+class Decided(Protocol):
+    """A step that has been worked out, and has written nothing yet."""
+
+    @property
+    def for_host(self) -> Sequence[Tensor]:
+        """The scalars and short vectors that a step run from Python must read."""
+
+    @property
+    def all_fit(self) -> Tensor:
+        """Whether the sum of the squares of all gradients was finite."""
+
+    def carry_out(self) -> None: ...
+
+
 class Runner(Protocol):
     """Runs one optimizer's steps. The defaults suit a backend with one replica."""
 
@@ -44,8 +58,15 @@ class Runner(Protocol):
         """Call `step` on each device, or a compiled copy with the same `settings`."""
         step(gradients, dials)
 
-    def when(self, condition: Tensor, action: Action) -> None:
-        """Run `action`, which assigns to variables, if `condition` holds."""
+    def settle(self, decide: Callable[[bool], Decided]) -> None:
+        """Carry out `decide(hopeful)`. A hopeful decision holds only if `all_fit`."""
+        decide(False).carry_out()
+
+    def when(self, condition: Tensor, *actions: Action) -> None:
+        """Run `actions`, which assign to variables, in order, if `condition` holds.
+
+        Each may get a branch of its own, so none may use a tensor that another made.
+        """
 
     def apply_inner(
         self,
@@ -82,7 +103,8 @@ class Backend(Protocol):
         then: Callable[[], Tensor],
         otherwise: Callable[[], Tensor],
         /,
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Choose a result. Where a branch would wait for the host, both are made."""
 
     # Reductions. Those on rows take the last axis, and the others all entries.
     def argmax(self, x: Tensor, /) -> Tensor: ...
@@ -101,8 +123,8 @@ class Backend(Protocol):
     def reshape(self, x: Tensor, shape: Shape, /) -> Tensor: ...
     def split(self, x: Tensor, sizes: list[int], /) -> Sequence[Tensor]: ...
     def stack(self, parts: list[Tensor], /) -> Tensor: ...
-    def unstacker(self, x: Tensor, /) -> Callable[[], list[Tensor]]:
-        """Return a function that gives the entries of a vector, for use in a branch."""
+    def indexer(self, x: Tensor, /) -> Callable[[int], Tensor]:
+        """Return a function that gives an entry of a vector, for use in a branch."""
 
     # Gradients. Only TensorFlow's can be sparse: elsewhere `rows` is None.
     def as_gradient(self, value: Any, /) -> Tensor:

@@ -3,20 +3,23 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_clipada._backends import tensorflow_branches
 from keras_clipada._backends.protocol import Function
+from keras_clipada._backends.tensorflow_branches import is_under_xla, native
 from keras_clipada._backends.tensorflow_rows import DivisibleSlices
 from keras_clipada._backends.tensorflow_runner import TensorFlowRunner
 from keras_clipada._types import Operand, Shape, Tensor, Variable
 
 argmax = tf.argmax
 clip = tf.clip_by_value
-cond = tf.cond
+cond = tensorflow_branches.cond
 exp = tf.exp
 expm1 = tf.math.expm1
 fused_kernel = None
@@ -50,8 +53,9 @@ def may_hold(condition: Tensor) -> bool:
     return True
 
 
-def unstacker(x: Tensor) -> Callable[[], list[Tensor]]:
-    return lambda: tf.unstack(x)
+def indexer(x: Tensor) -> Callable[[int], Tensor]:
+    entries = cache(lambda: tf.unstack(x))
+    return lambda index: entries()[index]
 
 
 def sum_of_squares(x: Tensor) -> Tensor:
@@ -96,14 +100,10 @@ def with_values(gradient: Tensor, values: Tensor) -> Tensor:
     return values if rows is None else tf.IndexedSlices(values, rows)
 
 
-def _native(variable: Variable) -> tf.Variable:
-    return variable.value if isinstance(variable, keras.Variable) else variable
-
-
 def read(variable: Variable, rows: Tensor | None = None) -> Tensor:
     if rows is None:
-        return _native(variable).read_value()
-    return tf.gather(_native(variable), rows)
+        return native(variable).read_value()
+    return tf.gather(native(variable), rows)
 
 
 snapshot = read
@@ -120,20 +120,20 @@ def fetcher(
 
 
 def assign(variable: Variable, value: Operand) -> None:
-    _native(variable).assign(cast(value, variable.dtype))
+    native(variable).assign(cast(value, variable.dtype))
 
 
 def add(variable: Variable, change: Operand, rows: Tensor | None = None) -> None:
     change = cast(change, variable.dtype)
     if rows is None:
-        _native(variable).assign_add(change)
+        native(variable).assign_add(change)
     else:
-        _native(variable).scatter_add(tf.IndexedSlices(change, rows))
+        native(variable).scatter_add(tf.IndexedSlices(change, rows))
 
 
 def once_written(variable: Variable, value: Tensor, rows: Tensor | None) -> Tensor:
     # Under XLA the result depends on `variable`: it is NaN where that is.
-    if tf.__internal__.get_enclosing_xla_context() is None:
+    if not is_under_xla():
         return value
     return where(tf.math.is_nan(read(variable, rows)), math.nan, value)
 

@@ -1,12 +1,19 @@
 """A step on TensorFlow: the sum over replicas, then an XLA function on each device."""
 
 from collections.abc import Callable, Container, Hashable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.trainers.trainer import model_supports_jit
 
-from keras_clipada._backends import internals, tensorflow_inner, tensorflow_rows
+from keras_clipada._backends import (
+    internals,
+    tensorflow_branches,
+    tensorflow_inner,
+    tensorflow_rows,
+)
 from keras_clipada._backends.protocol import Action, DeviceStep, Runner
 from keras_clipada._types import Dials, Gradients, JitCompile, Tensor, Variable
 
@@ -26,6 +33,7 @@ class TensorFlowRunner(Runner):
         self._optimizer = optimizer
         self._jit_compile = jit_compile
         self._compiled: dict[Hashable, DeviceStep] = {}
+        self._has_rows = False
 
     def reduce(self, gradients: Gradients, keeps_rows: Container[int]) -> Gradients:
         context = tf.distribute.get_replica_context()
@@ -59,6 +67,7 @@ class TensorFlowRunner(Runner):
         settings: Callable[[], Hashable],
     ) -> None:
         def on_device(anchor: Any, gradients: Gradients, dials: Dials) -> None:
+            self._has_rows = any(isinstance(g, tf.IndexedSlices) for g in gradients)
             if not self._compiles():
                 step(gradients, dials)
                 return
@@ -73,8 +82,16 @@ class TensorFlowRunner(Runner):
         anchor = internals.batch_count(self._optimizer)
         on_each_device(anchor, on_device, gradients, dials)
 
-    def when(self, condition: Tensor, action: Action) -> None:
-        tf.cond(condition, action, lambda: None)
+    def when(self, condition: Tensor, *actions: Action) -> None:
+        def run_all() -> None:
+            for action in actions:
+                action()
+
+        # Selecting would pass over a whole table, of which a few rows have changed.
+        if tensorflow_branches.selects() and not self._has_rows:
+            tensorflow_branches.undo_unless(condition, run_all, self._variables())
+        else:
+            tf.cond(condition, run_all, lambda: None)
 
     def apply_inner(
         self,
@@ -112,12 +129,25 @@ class TensorFlowRunner(Runner):
 
     def _compiles(self) -> bool:
         """Say whether to compile the step, which may be under XLA already."""
-        if tf.__internal__.get_enclosing_xla_context() is not None:
+        if tensorflow_branches.is_under_xla():
             return False
         if self._jit_compile != "auto":
             return self._jit_compile
         count = len(internals.model_variables(self._optimizer))
-        return count <= _MOST_VARIABLES_FOR_XLA and not tf.executing_eagerly()
+        if count > _MOST_VARIABLES_FOR_XLA or tf.executing_eagerly():
+            return False
+        # Keras turns XLA off on Apple's GPUs and under op determinism, for any layers.
+        is_allowed = model_supports_jit(SimpleNamespace(_flatten_layers=list))
+        return is_allowed and (tf.distribute.has_strategy() or self._has_one_device())
+
+    def _has_one_device(self) -> bool:
+        """An XLA function cannot reach a variable on another device."""
+        return (
+            len({tensorflow_branches.native(v).device for v in self._variables()}) == 1
+        )
+
+    def _variables(self) -> list[Variable]:
+        return internals.model_variables(self._optimizer) + self._optimizer.variables
 
 
 def on_each_device(anchor: Variable, action: Callable[..., None], *args: Any) -> None:

@@ -1,8 +1,8 @@
-"""PyTorch: plain `if` for skipping, and in-place kernels for speed."""
+"""PyTorch: Python reads one vector a step, and then runs in-place kernels or skips."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import keras
@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
-from keras_clipada._backends import torch_kernels
+from keras_clipada._backends import internals, torch_host, torch_kernels, torch_pieces
 from keras_clipada._backends.fused import FusedUpdate
-from keras_clipada._backends.protocol import Action, Function, Runner
-from keras_clipada._types import JitCompile, Operand, Shape, Tensor, Variable
+from keras_clipada._backends.protocol import Action, Decided, Function, Runner
+from keras_clipada._backends.torch_pieces import gathered, is_sharded
+from keras_clipada._types import Gradients, JitCompile, Operand, Shape, Tensor, Variable
 
 argmax = torch.argmax
 building = nullcontext
 clip = torch.clamp
-column_squares = torch_kernels.column_squares
+column_squares = torch_pieces.column_squares
 exp = torch.exp
 expm1 = torch.expm1
 isfinite = torch.isfinite
@@ -26,11 +27,10 @@ largest = torch.max
 maximum = torch.clamp_min
 minimum = torch.clamp_max
 reshape = torch.reshape
-some = torch.any
 split = torch.split
 sqrt = torch.sqrt
 stack = torch.stack
-sum_of_squares = torch_kernels.sum_of_squares
+sum_of_squares = torch_pieces.sum_of_squares
 total = torch.sum
 where = torch.where
 
@@ -38,19 +38,36 @@ where = torch.where
 def cast(x: Any, dtype: str) -> Tensor:
     if isinstance(x, torch.Tensor):
         return x.to(getattr(torch, dtype))
-    return keras.ops.convert_to_tensor(np.array(x, dtype), dtype)
+    # A copy from the host waits for all the work that the device has queued.
+    numbers, blank = np.array(x, dtype), keras.ops.empty((), dtype)
+    if not numbers.shape:
+        return blank.fill_(numbers.item())
+    return _constant(tuple(numbers.tolist()), dtype, blank.device)
+
+
+@lru_cache(maxsize=1024)
+def _constant(numbers: tuple[float, ...], dtype: str, device: torch.device) -> Tensor:
+    return torch.tensor(numbers, dtype=getattr(torch, dtype), device=device)
 
 
 def needs_multiplying(factors: torch.Tensor) -> bool:
-    return bool((factors != 1).any())
+    if (numbers := torch_host.known(factors)) is not None:
+        return set(numbers) != {1}
+    return may_hold((factors != 1).any())
 
 
 def may_hold(condition: torch.Tensor) -> bool:
-    return not condition.is_cpu or bool(condition)
+    is_free = condition.is_cpu or torch_host.known(condition)
+    return not is_free or bool(torch_host.number(condition))
 
 
-def unstacker(x: torch.Tensor) -> Callable[[], list[Tensor]]:
-    return lambda: list(x.unbind())
+def some(x: torch.Tensor) -> Tensor:
+    return gathered(x.any())
+
+
+def indexer(x: torch.Tensor) -> Callable[[int], Tensor]:
+    entries = cache(x.unbind)
+    return lambda index: entries()[index]
 
 
 def concatenate(parts: list[Tensor]) -> Tensor:
@@ -66,18 +83,17 @@ def row_totals(x: torch.Tensor) -> Tensor:
 
 
 def pick(gradient: torch.Tensor, shape: Shape, at: tuple[int, ...]) -> Tensor:
-    return gradient.take(_positions(at, gradient.device))
-
-
-@lru_cache(maxsize=1024)
-def _positions(at: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.tensor(at, device=device)
+    # Apple's MPS has no kernel for `take`.
+    flat = gathered(gradient).reshape(-1)
+    return flat.index_select(0, _constant(at, "int64", flat.device))
 
 
 def cond(
-    condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]
+    condition: torch.Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]
 ) -> Any:
-    return then() if condition else otherwise()
+    if condition.is_cpu:
+        return then() if condition else otherwise()
+    return torch.where(condition, then(), otherwise())
 
 
 def split_rows(gradient: Tensor) -> tuple[Tensor, None]:
@@ -105,8 +121,10 @@ def fetcher(
 def assign(variable: Variable, value: Operand) -> None:
     if in_stateless_scope():
         variable.assign(value)
-    else:
+    elif isinstance(value, torch.Tensor):
         variable.value.detach().copy_(value)
+    else:
+        variable.value.detach().fill_(value)
 
 
 def add(variable: Variable, change: Operand, rows: Tensor | None = None) -> None:
@@ -144,10 +162,34 @@ def entry_point(apply: Function) -> Function:
 def make_runner(
     optimizer: keras.optimizers.Optimizer, jit_compile: JitCompile
 ) -> Runner:
-    return _Runner()
+    return _Runner(optimizer)
 
 
 class _Runner(Runner):
-    def when(self, condition: Tensor, action: Action) -> None:
-        if condition:
-            action()
+    def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
+        self._optimizer = optimizer
+
+    def reduce(self, gradients: Gradients, keeps_rows: Container[int]) -> Gradients:
+        pairs = zip(gradients, internals.model_variables(self._optimizer), strict=True)
+        return [_placed_like(v.value, g) if is_sharded(g) else g for g, v in pairs]
+
+    def settle(self, decide: Callable[[bool], Decided]) -> None:
+        # Asking first whether the norms overflowed would be a second wait, every step.
+        for is_hopeful in (True, False):
+            decided = decide(is_hopeful)
+            with torch_host.read_ahead([decided.all_fit, *decided.for_host]):
+                if not is_hopeful or torch_host.number(decided.all_fit):
+                    decided.carry_out()
+                    return
+
+    def when(self, condition: Tensor, *actions: Action) -> None:
+        if torch_host.number(condition):
+            for action in actions:
+                action()
+
+
+def _placed_like(weights: Any, gradient: Any) -> Tensor:
+    """Finish the sum over processes, and keep the shard that this one updates."""
+    if is_sharded(weights):
+        return gradient.redistribute(placements=weights.placements)
+    return gradient.full_tensor()

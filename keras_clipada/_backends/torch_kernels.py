@@ -1,134 +1,126 @@
-"""In-place PyTorch kernels. `tests/test_contract.py` holds them to the paper's rule.
-
-On a CPU, large tensors are cut into pieces that fit the cache. A chain of operations
-on a piece then costs one pass over memory, and temporaries stay small.
-"""
+"""The update in place on PyTorch. `tests/test_contract.py` holds it to the rule."""
 
 import threading
-from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
+from keras_clipada._backends import torch_host
 from keras_clipada._backends.fused import FusedUpdate
+from keras_clipada._backends.torch_pieces import (
+    ACCELERATOR_BATCH,
+    CPU_PIECE,
+    batches,
+    is_sharded,
+)
 
-_CPU_PIECE = 2**18
 # PyTorch's Adam kernel makes no temporaries, so larger pieces fit.
 _CPU_ADAM_PIECE = 2**20
-# On an accelerator, a batch only bounds the memory of temporaries.
-_ACCELERATOR_BATCH = 2**25
 
 
 class _Piece(NamedTuple):
+    """`x` is the float32 copy where `half` is a half-precision variable."""
+
     x: Any
     g: Any
     m: Any
     s: Any
+    half: Any
     factor: Any
     rate: Any
     decayed: Any
     multiplier: Any
 
 
-def sum_of_squares(x: Tensor) -> Tensor:
-    flat = x.reshape(-1)
-    if flat.numel() <= _CPU_PIECE or not flat.is_cpu:
-        return torch.dot(flat, flat)
-    # A dot product adds in sequence: over 23M entries it can be 0.6% off.
-    return torch.stack([torch.dot(p, p) for p in flat.split(_CPU_PIECE)]).sum()
-
-
-def column_squares(x: Tensor) -> Tensor:
-    table = x.reshape(-1, x.shape[-1])
-    if table.numel() <= _CPU_PIECE or not table.is_cpu:
-        return table.square().sum(0)
-    first, *rest = table.split(max(_CPU_PIECE // table.shape[1], 1))
-    sums = first.square()
-    for piece in rest:
-        sums[: len(piece)].addcmul_(piece, piece)
-    return sums.sum(0)
+_TENSORS = _Piece._fields.index("factor")
 
 
 def run(update: FusedUpdate) -> bool:
     """Apply `update`, or change nothing and return False if it is an unusual one."""
-    count, clip = len(update.variables), update.clip
-    divides_by_zero = update.epsilon == 0 and any(
-        s is not None for s in update.accumulators
-    )
-    if divides_by_zero or any(unit != 1 for unit in _numbers(clip.unit)):
+    clip = update.clip
+    if clip.unit is not None and set(torch_host.numbers(clip.unit)) != {1}:
         return False
-    wholes = [
-        _Piece(x.value, g.contiguous(), _value(m), _value(s), *scalars)
-        for x, g, m, s, *scalars in zip(
+    wholes = _wholes(update)
+    if not all(map(_is_usual, wholes)):
+        return False
+
+    first = wholes[0]
+    is_plain = first.m is None and first.s is None and clip.bound is None
+    has_halves = any(master is not None for master in update.masters)
+    if not first.x.is_cpu or (is_plain and not has_halves):
+        limit = ACCELERATOR_BATCH
+    else:
+        limit = _CPU_ADAM_PIECE if update.is_adam else CPU_PIECE
+    shrinkage = torch_host.number(update.shrinkage)
+    for (multiplier, half), alike in groupby(sorted(wholes, key=_kind), _kind):
+        pieces = (piece for whole in alike for piece in _cut(whole, limit))
+        for batch in batches(pieces, limit, lambda p: p.x.numel()):
+            columns = _Piece._make(map(list, zip(*batch, strict=True)))
+            if half:
+                _refresh(columns.x, columns.half)
+            if decayed := [p.x for p in batch if p.decayed]:
+                torch._foreach_mul_(decayed, 1 - multiplier * shrinkage)
+            rates = [multiplier * rate for rate in columns.rate]
+            if is_plain:
+                _descend(columns.x, columns.g, columns.factor, rates)
+            else:
+                _update_slots(update, columns, rates)
+            if half:
+                torch._foreach_copy_(columns.half, columns.x)
+    return True
+
+
+def _wholes(update: FusedUpdate) -> list[_Piece]:
+    count, clip = len(update.variables), update.clip
+    factors: Any = [1.0] * count if clip.factor is None else clip.factor
+    if isinstance(factors, Tensor):
+        factors = torch_host.per_variable(factors, count)
+    rate = torch_host.number(update.rate)
+    return [
+        _Piece(
+            (x if master is None else master).value,
+            g.contiguous(),
+            _value(m),
+            _value(s),
+            None if master is None else x.value,
+            factor,
+            rate * scale,
+            decayed,
+            multiplier,
+        )
+        for x, g, m, s, master, factor, scale, decayed, multiplier in zip(
             update.variables,
             clip.gradients,
             update.momentums,
             update.accumulators,
-            clip.factor
-            if isinstance(clip.factor, list)
-            else _numbers(clip.factor, count),
-            _numbers(update.rate, count),
+            update.masters,
+            factors,
+            torch_host.per_variable(update.scale, count),
             update.decayed,
             update.multipliers,
             strict=True,
         )
         if g is not None
     ]
-    if not all(
-        p.x.dtype == p.g.dtype and p.x.shape == p.g.shape and p.x.is_contiguous()
-        for p in wholes
-    ):
-        return False
-
-    shrinkage, weight, floor = map(
-        float, (update.shrinkage, update.weight, update.floor)
-    )
-    bound = None if clip.bound is None else float(clip.bound)
-    if wholes[0].m is None and wholes[0].s is None and bound is None:
-        for p in wholes:
-            if p.decayed:
-                p.x.mul_(1 - p.multiplier * shrinkage)
-            if isinstance(p.factor, Tensor):
-                p.x.addcmul_(p.g, p.factor, value=-p.multiplier * p.rate)
-            else:
-                p.x.add_(p.g, alpha=-p.multiplier * p.rate * p.factor)
-        return True
-    piece = _CPU_ADAM_PIECE if update.is_adam else _CPU_PIECE
-    limit = piece if wholes[0].x.is_cpu else _ACCELERATOR_BATCH
-    # A kernel takes one rate, so a batch has one multiplier.
-    wholes.sort(key=lambda p: p.multiplier)
-    for multiplier, alike in groupby(wholes, lambda p: p.multiplier):
-        for batch in _batches(alike, limit):
-            if decayed := [p.x for p in batch if p.decayed]:
-                torch._foreach_mul_(decayed, 1 - multiplier * shrinkage)
-            _update_batch(update, batch, weight, floor, bound)
-    return True
-
-
-def _numbers(x: Tensor | None, count: int = -1) -> list[float]:
-    """Return a vector's entries, or a scalar `count` times. None stands for 1."""
-    return [1.0] * count if x is None else x.reshape(-1).expand(count).tolist()
 
 
 def _value(variable: Any) -> Tensor | None:
     return None if variable is None else variable.value
 
 
-def _batches(wholes: Iterable[_Piece], limit: int) -> Iterator[list[_Piece]]:
-    """Cut large tensors and group small ones."""
-    batch, size = [], 0
-    for whole in wholes:
-        for piece in _cut(whole, limit):
-            batch.append(piece)
-            size += piece.x.numel()
-            if size >= limit:
-                yield batch
-                batch, size = [], 0
-    if batch:
-        yield batch
+def _is_usual(p: _Piece) -> bool:
+    weights = p.x if p.half is None else p.half
+    is_like_gradient = p.x.dtype == p.g.dtype and p.x.shape == p.g.shape
+    return is_like_gradient and weights.is_contiguous() and not is_sharded(weights)
+
+
+def _kind(p: _Piece) -> tuple[float, str]:
+    """Return what a batch must share: a kernel takes one rate, and one type."""
+    return p.multiplier, "" if p.half is None else str(p.half.dtype)
 
 
 def _cut(whole: _Piece, limit: int) -> list[_Piece]:
@@ -139,38 +131,46 @@ def _cut(whole: _Piece, limit: int) -> list[_Piece]:
     shape, rows = (-1, width) if width > 1 else (-1,), max(limit // width, 1)
     count = -(-whole.x.numel() // (rows * width))
     parts = [
-        [None] * count if t is None else t.view(shape).split(rows) for t in whole[:4]
+        [None] * count if t is None else t.view(shape).split(rows)
+        for t in whole[:_TENSORS]
     ]
-    return [_Piece._make(tensors + whole[4:]) for tensors in zip(*parts, strict=True)]
+    scalars = whole[_TENSORS:]
+    return [_Piece._make(tensors + scalars) for tensors in zip(*parts, strict=True)]
 
 
-def _update_batch(
-    update: FusedUpdate,
-    batch: list[_Piece],
-    weight: float,
-    floor: float,
-    bound: float | None,
+def _refresh(masters: list[Tensor], halves: list[Tensor]) -> None:
+    """Take over the entries of `halves` that something else has written to."""
+    kept, now = _flatten_dense_tensors(masters), _flatten_dense_tensors(halves)
+    current = torch.where(kept.to(now.dtype) == now, kept, now)
+    torch._foreach_copy_(masters, _unflatten_dense_tensors(current, masters))
+
+
+def _descend(
+    x: list[Tensor], directions: list[Tensor], factors: list[Any], rates: list[float]
 ) -> None:
-    x, g, m, s, factors, *_ = (list(field) for field in zip(*batch, strict=True))
-    rates = [p.multiplier * p.rate for p in batch]
-    c = _scaled(g, factors)
-    if bound is not None:
+    """x -= rate * factor * direction."""
+    if isinstance(factors[0], Tensor):
+        torch._foreach_addcmul_(x, directions, factors, [-rate for rate in rates])
+        return
+    alphas = [-rate * factor for rate, factor in zip(rates, factors, strict=True)]
+    if len(set(alphas)) == 1:
+        torch._foreach_add_(x, directions, alpha=alphas[0])
+    elif x[0].is_cpu:
+        for weights, direction, alpha in zip(x, directions, alphas, strict=True):
+            weights.add_(direction, alpha=alpha)
+    else:
+        torch._foreach_add_(x, torch._foreach_mul(directions, alphas))
+
+
+def _update_slots(update: FusedUpdate, columns: _Piece, rates: list[float]) -> None:
+    x, g, m, s, *_ = columns
+    c = _scaled(g, columns.factor)
+    if update.clip.bound is not None:
+        bound = torch_host.number(update.clip.bound)
         c = torch._foreach_clamp_max(c, bound)
         torch._foreach_clamp_min_(c, -bound)
-
-    if update.is_adam:
-        # `rate` has the bias correction in it; a late step number turns PyTorch's off.
-        late = [torch.full((), 1e30, dtype=torch.float32, device=x[0].device)] * len(x)
-        torch._fused_adam_(
-            *(x, c, m, s, [], late),
-            lr=rates[0],
-            beta1=update.beta_1,
-            beta2=1 - update.forget,
-            weight_decay=0.0,
-            eps=update.epsilon,
-            amsgrad=False,
-            maximize=False,
-        )
+    if update.is_adam and update.epsilon:
+        _adam(update, x, c, m, s, rates[0])
         return
 
     if m[0] is None:
@@ -178,9 +178,9 @@ def _update_batch(
     else:
         torch._foreach_lerp_(m, c, 1 - update.beta_1)
     if s[0] is None:
-        for weights, direction, rate in zip(x, m, rates, strict=True):
-            weights.add_(direction, alpha=-rate)
+        _descend(x, m, [1.0] * len(x), rates)
         return
+    weight, floor = map(torch_host.number, (update.weight, update.floor))
     if update.delayed:
         b = torch._foreach_add(s, floor)
     if update.forget:
@@ -189,8 +189,28 @@ def _update_batch(
     if not update.delayed:
         b = torch._foreach_add(s, floor)
     torch._foreach_sqrt_(b)
-    torch._foreach_add_(b, update.epsilon)
+    if update.epsilon:
+        torch._foreach_add_(b, update.epsilon)
+    elif not floor:
+        # Where b is 0, so is the step. No other root is as small as `tiny`.
+        m = torch._foreach_mul(m, torch._foreach_sign(b))
+        torch._foreach_clamp_min_(b, torch.finfo(x[0].dtype).tiny)
     torch._foreach_addcdiv_(x, m, b, -rates[0])
+
+
+def _adam(update: FusedUpdate, x: Any, c: Any, m: Any, s: Any, rate: float) -> None:
+    # `rate` has the bias correction in it; a late step number turns PyTorch's off.
+    late = [torch.full((), 1e30, dtype=torch.float32, device=x[0].device)] * len(x)
+    torch._fused_adam_(
+        *(x, c, m, s, [], late),
+        lr=rate,
+        beta1=update.beta_1,
+        beta2=1 - update.forget,
+        weight_decay=0.0,
+        eps=update.epsilon,
+        amsgrad=False,
+        maximize=False,
+    )
 
 
 def _scaled(gradients: list[Tensor], factors: list[Any]) -> list[Tensor]:
@@ -215,4 +235,4 @@ def _scaled(gradients: list[Tensor], factors: list[Any]) -> list[Tensor]:
 @lru_cache(maxsize=4)
 def _scratch(dtype: torch.dtype, thread: int) -> Tensor:
     """Return room for a batch. Used again and again, it stays in the cache."""
-    return torch.empty(2 * _CPU_ADAM_PIECE, dtype=dtype, device="cpu")
+    return torch.empty(_CPU_ADAM_PIECE, dtype=dtype, device="cpu")

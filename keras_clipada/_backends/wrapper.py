@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_clipada._backends import internals, ops
+from keras_clipada._backends import internals, lists, ops
 from keras_clipada._backends.hooks import finite_overwrites
 from keras_clipada._types import Gradients, Variable
 
@@ -72,7 +72,7 @@ class WrappingOptimizer(keras.optimizers.Optimizer):
             return
         variables = self._checked_variables(grads, trainable_variables)
         scale = self.loss_scale_factor
-        gradients = [None if g is None else ops.as_gradient(g) for g in grads]
+        gradients = lists.as_gradients(grads)
         if self.skip_nonfinite:
             gradients = finite_overwrites(gradients, variables)
         unscaled = [

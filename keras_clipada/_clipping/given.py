@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from keras_clipada._backends import ops
+from keras_clipada._backends import lists, ops
 from keras_clipada._clipping import units
 from keras_clipada._clipping.levels import RelativeClipLevel
-from keras_clipada._clipping.norms import Measured, sums_of_squares
+from keras_clipada._clipping.norms import Measured
 from keras_clipada._clipping.plans import (
+    BoundedClipping,
     Clipper,
     Clipping,
     CoordinateClipping,
@@ -71,22 +72,21 @@ class RelativeClipper(Clipper):
     ) -> Plan:
         dtype = measured.dtype
         pairs = list(zip(self.variables, measured.gradients, strict=True))
-        weights = [
-            None if g is None else ops.cast(ops.read(v), dtype) for v, g in pairs
-        ]
+        stored = [None if g is None else ops.read(v) for v, g in pairs]
+        weights = lists.cast(stored, [dtype] * len(stored))
         if self.mode == "coordinate":
             bounds = [None if w is None else self._level(abs(w)) for w in weights]
-            overall = ops.sqrt(ops.total(sums_of_squares(bounds, dtype)))
+            overall = ops.sqrt(ops.total(lists.sums_of_squares(bounds, dtype)))
             for index, (variable, g) in enumerate(pairs):
                 if g is not None and (rows := ops.split_rows(g)[1]) is not None:
                     w = ops.cast(ops.read(variable, rows), dtype)
                     bounds[index] = self._level(abs(w))
-            clipping = CoordinateClipping(measured, overall, bounds)
+            clipping = BoundedClipping(measured, overall, bounds)
             return Plan(clipping, measured.is_finite, overall)
         if self.mode == "unit":
             squares = units.join(units.squares(weights))
         else:
-            squares = sums_of_squares(weights, dtype)
+            squares = lists.sums_of_squares(weights, dtype)
         if self.mode == "global":
             squares = ops.total(squares)
         levels = self._level(ops.sqrt(squares))

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from keras_clipada._backends import ops
+from keras_clipada._backends import lists, ops
 from keras_clipada._clipping import units
 from keras_clipada._types import ClipMode, Gradients, Tensor
 
@@ -41,8 +41,11 @@ class Measured:
         given: The gradients as they came.
         gradients: The same, with None at the positions `left_out` of the norms.
         values: Their entries, without the row numbers of a sparse one, in `dtype`.
+        all_fit: Whether the sum of all squares is finite.
 
     `by_unit` says that `each_unit` will be read, so that one pass serves it too.
+    `shrink` comes from `shrink_factor`. Without it, a norm whose square overflows is
+    infinite, so the result is exact only if `all_fit`.
     """
 
     def __init__(
@@ -51,35 +54,32 @@ class Measured:
         dtype: str,
         left_out: Container[int] = (),
         by_unit: bool = False,
+        shrink: Tensor | None = None,
     ) -> None:
         self.dtype = dtype
         self.given = given
         self.gradients = [None if i in left_out else g for i, g in enumerate(given)]
-        self.values = [
-            None if g is None else ops.cast(ops.split_rows(g)[0], dtype)
-            for g in self.gradients
-        ]
+        entries = [None if g is None else ops.split_rows(g)[0] for g in self.gradients]
+        self.values = lists.cast(entries, [dtype] * len(entries))
         if by_unit:
             self._plain = units.totals(self._unit_squares, dtype)
         else:
-            self._plain = sums_of_squares(self.values, dtype)
-        self._all_fit = ops.isfinite(ops.total(self._plain))
-        # Not a constant, or XLA would square first and shrink afterwards.
-        self._shrink = self._unit(self._all_fit)
+            self._plain = lists.sums_of_squares(self.values, dtype)
+        self.all_fit = ops.isfinite(ops.total(self._plain))
+        self._shrink = shrink
         self._shrunk = self._after_overflow(
-            self._plain, lambda values: sums_of_squares(values, dtype)
+            self._plain, lambda by: lists.sums_of_squares(self.values, dtype, by)
         )
 
     @property
     def is_finite(self) -> Tensor:
-        return ops.isfinite(self.whole.scaled)
+        return self.all_fit if self._shrink is None else ops.isfinite(self.whole.scaled)
 
     @cached_property
     def whole(self) -> Norms:
         """The global norm. It is finite exactly when every entry is."""
-        squares = ops.where(self._all_fit, self._plain, self._shrunk)
-        norm = ops.sqrt(ops.total(squares))
-        return Norms(norm, ops.sqrt(squares), self._shrink, self.dtype)
+        squares, unit = self._choose(self._plain, self._shrunk, lambda: self.all_fit)
+        return Norms(ops.sqrt(ops.total(squares)), ops.sqrt(squares), unit, self.dtype)
 
     @cached_property
     def each(self) -> Norms:
@@ -89,9 +89,13 @@ class Measured:
     @cached_property
     def each_unit(self) -> Norms:
         """The norm of each unit of each variable that has a gradient."""
+
+        def shrunk(by: Tensor) -> Tensor:
+            values = [None if g is None else g * by for g in self.values]
+            return units.join(units.squares(values))
+
         plain = units.join(self._unit_squares)
-        shrunk = self._after_overflow(plain, lambda x: units.join(units.squares(x)))
-        return self._vector(plain, shrunk)
+        return self._vector(plain, self._after_overflow(plain, shrunk))
 
     def norms(self, mode: ClipMode) -> Norms:
         """Return the norms that `mode` clips by."""
@@ -104,26 +108,36 @@ class Measured:
         return units.squares(self.values)
 
     def _after_overflow(
-        self, plain: Tensor, squares: Callable[[Gradients], Tensor]
+        self, plain: Tensor, squares: Callable[[Tensor], Tensor]
     ) -> Tensor:
         """Return `squares` of the shrunk gradients, or `plain` if that is enough."""
-        shrink = self._shrink
-        return ops.cond(
-            self._all_fit,
-            lambda: plain,
-            lambda: squares([None if g is None else g * shrink for g in self.values]),
-        )
+        if (shrink := self._shrink) is None:
+            return plain
+        return ops.cond(~self.all_fit, lambda: squares(shrink), lambda: plain)
 
     def _vector(self, plain: Tensor, shrunk: Tensor) -> Norms:
-        fits = ops.isfinite(plain)
-        norms = ops.sqrt(ops.where(fits, plain, shrunk))
-        return Norms(norms, norms, self._unit(fits), self.dtype)
+        squares, unit = self._choose(plain, shrunk, lambda: ops.isfinite(plain))
+        norms = ops.sqrt(squares)
+        return Norms(norms, norms, unit, self.dtype)
 
-    def _unit(self, fits: Tensor) -> Tensor:
-        return ops.where(fits, ops.cast(1.0, self.dtype), SHRINK[self.dtype])
+    def _choose(
+        self, plain: Tensor, shrunk: Tensor, find_fits: Callable[[], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Return the squares to use, and their unit."""
+        if self._shrink is None:
+            return plain, self._one
+        fits = find_fits()
+        return ops.where(fits, plain, shrunk), ops.where(fits, self._one, self._shrink)
+
+    @cached_property
+    def _one(self) -> Tensor:
+        return ops.cast(1.0, self.dtype)
 
 
-def sums_of_squares(gradients: Gradients, dtype: str) -> Tensor:
-    """Return a vector of |g|^2, with 0 for a variable that has no gradient."""
-    zero = ops.cast(0.0, dtype)
-    return ops.stack([zero if g is None else ops.sum_of_squares(g) for g in gradients])
+def shrink_factor(count: Tensor, dtype: str) -> Tensor:
+    """Return `SHRINK` in a form that XLA cannot see through, given any count.
+
+    With a constant, XLA would square first and shrink afterwards. And since the factor
+    does not wait for the plain norms, a GPU can take both in one pass.
+    """
+    return ops.where(count == -1, ops.cast(1.0, dtype), SHRINK[dtype])

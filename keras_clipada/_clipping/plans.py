@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Protocol
 
-from keras_clipada._backends import ops
+from keras_clipada._backends import lists, ops
 from keras_clipada._backends.fused import Clip
 from keras_clipada._clipping import units
-from keras_clipada._clipping.norms import Measured, Norms, sums_of_squares
+from keras_clipada._clipping.norms import Measured, Norms
 from keras_clipada._clipping.receiver import Receiver
 from keras_clipada._types import Gradients, Operand, Shape, Tensor
 
@@ -19,13 +19,15 @@ class Clipping(Protocol):
     # Whether c differs from g, and a bound on the square of any entry of c.
     clipped: Tensor
     largest_square: Tensor
+    # What `apply` and a fused kernel take as Python numbers, if they run from Python.
+    for_host: list[Tensor]
 
     @property
     def squares(self) -> Tensor:
         """|c|^2 of each variable."""
 
     def apply(self, values: Gradients) -> Gradients:
-        """Return c."""
+        """Return c. To clip only some variables, give None for the others."""
 
     def describe(self, values: Gradients) -> Clip:
         """Say how a fused kernel can work out c as it goes."""
@@ -91,13 +93,12 @@ class NormClipping(_Factors):
     def __init__(self, norms: Norms, level: Tensor, gain: Tensor | None = None) -> None:
         super().__init__(norms, level, gain)
         self.squares = self._squares
-        self._units = per_variable(self.unit, norms.parts.shape[0])
-        self._factors = per_variable(self.factor, norms.parts.shape[0])
+        self.for_host = [self.unit, self.factor]
+        self._multipliers = [lists.multiplier(x) for x in (self.unit, self.factor)]
 
     def apply(self, values: Gradients) -> Gradients:
-        for whole, parts in ((self.unit, self._units), (self.factor, self._factors)):
-            if ops.needs_multiplying(whole):
-                values = _times(values, parts())
+        for multiply in self._multipliers:
+            values = multiply(values)
         return values
 
     def describe(self, values: Gradients) -> Clip:
@@ -124,56 +125,78 @@ class UnitClipping(_Factors):
     def __init__(self, measured: Measured, level: Tensor) -> None:
         super().__init__(measured.each_unit, level)
         self._measured = measured
+        self.for_host = [self.unit]
+        self._units, self._factors = map(self._split, (self.unit, self.factor))
 
     @cached_property
     def squares(self) -> Tensor:
-        parts = units.split(self._squares, self._measured.values)
-        return units.totals(parts, self._measured.dtype)
+        return units.totals(self._split(self._squares), self._measured.dtype)
 
     def apply(self, values: Gradients) -> Gradients:
-        for joined in (self.unit, self.factor):
+        for joined, parts in ((self.unit, self._units), (self.factor, self._factors)):
             if ops.needs_multiplying(joined):
-                values = _times(values, units.split(joined, values))
+                values = _times(values, parts)
         return values
 
     def describe(self, values: Gradients) -> Clip:
         if not ops.needs_multiplying(self.factor):
             return Clip(values, self.unit)
-        return Clip(values, self.unit, units.split(self.factor, values))
+        return Clip(values, self.unit, self._factors)
+
+    def _split(self, joined: Tensor) -> Gradients:
+        values = self._measured.values
+        return (
+            units.split(joined, values) if len(joined.shape) else [joined] * len(values)
+        )
 
 
 class CoordinateClipping:
-    """clip(g, level) for each entry alone.
+    """clip(g, level) for each entry alone."""
 
-    Given `bounds`, each entry has its own level there, which is at most `level`.
-    """
-
-    def __init__(
-        self, measured: Measured, level: Operand, bounds: Gradients | None = None
-    ) -> None:
-        self._measured, self._level, self._bounds = measured, level, bounds
-        pairs = self._pairs(measured.values)
-        exceeds = [ops.some(abs(g) > b) for g, b in pairs if g is not None]
-        self.clipped = ops.some(ops.stack(exceeds))
+    def __init__(self, measured: Measured, level: Operand) -> None:
+        self._measured, self._level = measured, level
+        self.for_host = [] if isinstance(level, float) else [level]
+        self.clipped = self._exceeds()
         self.largest_square = ops.minimum(measured.whole.value, level) ** 2
 
     @cached_property
     def squares(self) -> Tensor:
         # This costs a pass, so it is taken on demand.
-        return sums_of_squares(self.apply(self._measured.values), self._measured.dtype)
+        measured = self._measured
+        return lists.sums_of_squares(self.apply(measured.values), measured.dtype)
 
     def apply(self, values: Gradients) -> Gradients:
-        pairs = self._pairs(values)
-        return [None if g is None else ops.clip(g, -b, b) for g, b in pairs]
+        return lists.clip(values, self._level)
 
     def describe(self, values: Gradients) -> Clip:
-        if self._bounds is None:
-            return Clip(values, bound=self._level)
+        return Clip(values, bound=self._level)
+
+    def _exceeds(self) -> Tensor:
+        return lists.exceeds(self._measured.values, self._level)
+
+
+class BoundedClipping(CoordinateClipping):
+    """Each entry has its own level in `bounds`, which is at most `level`."""
+
+    def __init__(self, measured: Measured, level: Tensor, bounds: Gradients) -> None:
+        self._bounds = bounds
+        super().__init__(measured, level)
+
+    def apply(self, values: Gradients) -> Gradients:
+        pairs = zip(values, self._bounds, strict=True)
+        return [
+            None if g is None or b is None else ops.clip(g, -b, b) for g, b in pairs
+        ]
+
+    def describe(self, values: Gradients) -> Clip:
         return Clip(self.apply(values))
 
-    def _pairs(self, values: Gradients) -> list[tuple[Tensor | None, Operand]]:
-        pairs = zip(values, self._bounds or [None] * len(values), strict=True)
-        return [(g, self._level if b is None else b) for g, b in pairs]
+    def _exceeds(self) -> Tensor:
+        pairs = zip(self._measured.values, self._bounds, strict=True)
+        each = [
+            ops.some(abs(g) > b) for g, b in pairs if g is not None and b is not None
+        ]
+        return ops.some(ops.stack(each))
 
 
 def combined(levels: Tensor) -> Tensor:
@@ -184,8 +207,3 @@ def combined(levels: Tensor) -> Tensor:
 def _times(values: Gradients, factors: Sequence[Tensor | None]) -> Gradients:
     pairs = zip(values, factors, strict=True)
     return [None if g is None or f is None else g * f for g, f in pairs]
-
-
-def per_variable(value: Tensor, count: int) -> Callable[[], list[Tensor]]:
-    """Return a function that gives a scalar `count` times, or a vector's entries."""
-    return cache(ops.unstacker(value) if len(value.shape) else lambda: [value] * count)

@@ -1,9 +1,10 @@
 """A fixed sample of a gradient's entries, which shows its direction without a pass."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
-from keras_clipada._backends import ops
+from keras_clipada._backends import lists, ops
 from keras_clipada._clipping.norms import Norms
 from keras_clipada._types import ClipMode, Tensor
 
@@ -22,22 +23,23 @@ class Sample:
 
     def direction(self, gradients: Sequence[Tensor | None], norms: Norms) -> Tensor:
         """Return the sampled entries of g / |g|, filled up with zeros."""
-        parts = []
-
-        def zeros(count: int) -> None:
-            if count:
-                parts.append(ops.cast([0.0] * count, norms.dtype))
-
-        for g, shape, at in zip(gradients, self._shapes, self._positions, strict=True):
-            if g is None or not at:
-                zeros(len(at))
-            else:
-                parts.append(ops.cast(ops.pick(g, shape, at), norms.dtype))
-            zeros(0 if self._is_global else SIZE - len(at))
-        zeros(SIZE - sum(map(len, self._positions)) if self._is_global else 0)
-        entries = ops.reshape(ops.concatenate(parts), (*norms.scaled.shape, SIZE))
+        each = zip(gradients, self._shapes, self._positions, strict=True)
+        wanted = [(g, shape, at) for g, shape, at in each if g is not None and at]
+        zero = ops.cast([0.0], norms.dtype)
+        picked = ops.concatenate([zero, *lists.pick(wanted, norms.dtype)])
+        layout = self._lay_out([g is not None for g in gradients])
+        entries = ops.pick(picked, tuple(picked.shape), layout)
+        entries = ops.reshape(entries, (*norms.scaled.shape, SIZE))
         scaled = norms.scaled[..., None]
         return ops.where(scaled > 0, entries * norms.unit[..., None] / scaled, 0.0)
+
+    def _lay_out(self, are_present: list[bool]) -> tuple[int, ...]:
+        """Number the picked entries from 1, with 0 in the places that have none."""
+        numbers, layout = itertools.count(1), list[int]()
+        for at, is_present in zip(self._positions, are_present, strict=True):
+            layout += [next(numbers) if is_present else 0 for _ in at]
+            layout += [] if self._is_global else [0] * (SIZE - len(at))
+        return (*layout, *[0] * (SIZE - len(layout)))
 
 
 def _share(sizes: list[int]) -> list[int]:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from keras_clipada._backends import ops
+from keras_clipada._backends import lists, ops
 from keras_clipada._clipping.norms import Measured
-from keras_clipada._clipping.plans import Clipping, NoClipping, per_variable
+from keras_clipada._clipping.plans import Clipping, NoClipping
 from keras_clipada._types import Gradients, Tensor, Variable
 from keras_clipada.optimizers._rule import Coefficients, Rule
 from keras_clipada.optimizers._state import RuleState
@@ -25,10 +25,9 @@ class Shared:
     now: Coefficients
     scale: Tensor
     s: Tensor | None
-    count: int
 
     def __post_init__(self) -> None:
-        self.scales = per_variable(self.scale, self.count)
+        self.scales = lists.per_variable(self.scale)
 
 
 class Descent:
@@ -54,7 +53,7 @@ class Descent:
         rule, state = self.rule, self.state
         now = rule.coefficients(self._read(self._updates), rate)
         if state.shared_s is None:
-            return Shared(now, now.correction, None, len(values))
+            return Shared(now, now.correction, None)
         s = ops.read(state.shared_s)
         if rule.accumulator_mode == "global":
             change = rule.accumulator_change(s, ops.total(clipping.squares), now)
@@ -63,11 +62,11 @@ class Descent:
             change = rule.accumulator_change(s, clipping.squares, now) * present
         after = s + change
         scale = rule.divide(now.correction, s, after, now)
-        return Shared(now, scale, after, len(values))
+        return Shared(now, scale, after)
 
     @contextmanager
     def updating(self, shared: Shared) -> Iterator[None]:
-        """Make the calls of `move` inside this block one update.
+        """Make the calls of `move` inside this block part of one update.
 
         Keras' `update_step`, through which they come, has no argument for `shared`.
         """
@@ -76,6 +75,8 @@ class Descent:
             yield
         finally:
             self._current = None
+
+    def finish(self, shared: Shared) -> None:
         if self.state.shared_s is not None and shared.s is not None:
             ops.assign(self.state.shared_s, shared.s)
 
@@ -93,7 +94,7 @@ class Descent:
             m = self._read(slots.m)
             m = m + rule.momentum_change(m, c)
             ops.assign(slots.m, m)
-        step = m * (-rate * shared.scales()[index])
+        step = m * (-rate * shared.scales(index))
         if slots.s is None:
             self.weights.move(index, step, rows)
             return
@@ -115,8 +116,10 @@ class Descent:
         )
         values = [c if i == index else None for i in range(len(self.state.slots))]
         unclipped = NoClipping(Measured(values, dtype).whole, ops.cast(math.inf, dtype))
-        with self.updating(self.prepare(values, unclipped, rate)):
+        shared = self.prepare(values, unclipped, rate)
+        with self.updating(shared):
             self.move(index, ops.with_values(gradient, c), rate)
+        self.finish(shared)
 
     def _read(self, variable: Variable, rows: Tensor | None = None) -> Tensor:
         return ops.cast(ops.read(variable, rows), self.state.dtype)

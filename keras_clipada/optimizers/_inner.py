@@ -6,7 +6,7 @@ from functools import cached_property, reduce
 
 import keras
 
-from keras_clipada._backends import internals, ops
+from keras_clipada._backends import internals, lists, ops
 from keras_clipada._backends.internals import dtype_of
 from keras_clipada._backends.protocol import Runner
 from keras_clipada._clipping.norms import Measured
@@ -77,14 +77,17 @@ class Inner:
         """Hand on `times` the unscaled `gradients`, as a training loop would."""
         factor = times * (self.optimizer.loss_scale_factor or 1)
 
-        def handed(position: int, gradient: Tensor) -> Tensor:
+        def scaled(position: int, gradient: Tensor) -> Tensor:
             values = ops.split_rows(gradient)[0]
-            if factor != 1 and position not in self.overwritten:
-                values = values * factor
-            dtype = dtype_of(self.variables[position])
-            return ops.with_values(gradient, ops.cast(values, dtype))
+            is_scaled = factor != 1 and position not in self.overwritten
+            return values * factor if is_scaled else values
 
-        ready = [None if g is None else handed(i, g) for i, g in enumerate(gradients)]
+        values = [None if g is None else scaled(i, g) for i, g in enumerate(gradients)]
+        values = lists.cast(values, list(map(dtype_of, self.variables)))
+        ready = [
+            None if g is None or x is None else ops.with_values(g, x)
+            for g, x in zip(gradients, values, strict=True)
+        ]
         self.runner.apply_inner(self.optimizer, ready, self.variables)
 
 
@@ -134,7 +137,7 @@ class InnerUpdater(Updater):
                 inner.count_batches(inner.steps - 1)
             inner.apply(clipped, times=inner.steps)
 
-        return Update(apply, clipping.largest_square)
+        return Update([apply], clipping.largest_square)
 
 
 def _top_rate(sgds: list[keras.optimizers.SGD]) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from keras_clipada._backends import ops
 from keras_clipada._backends.internals import dtype_of
 from keras_clipada._backends.protocol import Action, Runner
-from keras_clipada._clipping.norms import Measured, Norms
+from keras_clipada._clipping.norms import Measured, Norms, shrink_factor
 from keras_clipada._clipping.plans import Clipper, Clipping, Plan
 from keras_clipada._clipping.receiver import Receiver
 from keras_clipada._types import Dials, Gradients, Tensor, Variable
@@ -24,12 +25,24 @@ Window: TypeAlias = Callable[[Gradients, Callable[[Gradients], None]], None]
 class Update(NamedTuple):
     """An update that is ready to be applied.
 
-    `largest_square` bounds the squares that it stores. It is None where they cannot
-    overflow.
+    Attributes:
+        parts: They move the weights, in order. JAX compiles several short branches much
+            faster than a long one, so no part may use a tensor that another made.
+        largest_square: A bound on the squares that it stores, if they can overflow.
+        for_host: What a kernel that runs from Python takes as Python numbers.
     """
 
-    apply: Action
+    parts: Sequence[Action]
     largest_square: Tensor | None
+    for_host: Sequence[Tensor] = ()
+
+
+class _Decision(NamedTuple):
+    """See `Decided`."""
+
+    all_fit: Tensor
+    for_host: Sequence[Tensor]
+    carry_out: Action
 
 
 class Updater(Protocol):
@@ -84,59 +97,86 @@ class Step:
         summed = runner.reduce(batch, updater.keeps_rows())  # 1. reduce
 
         def on_device(summed: Gradients, dials: Dials) -> None:
-            window(summed, lambda mean: on_full_window(mean, dials))  # 2. accumulate
+            def on_full_window(mean: Gradients) -> None:
+                runner.settle(partial(decide, mean, dials))
+
+            window(summed, on_full_window)  # 2. accumulate
             updater.end_batch()
 
-        def on_full_window(mean: Gradients, dials: Dials) -> None:
-            by_unit = setting.mode == "unit"
-            measured = Measured(mean, state.dtype, self.left_out, by_unit)  # 3. measure
+        def decide(mean: Gradients, dials: Dials, is_hopeful: bool) -> _Decision:
+            measured = self._measure(mean, is_hopeful)  # 3. measure
             clipper = setting.replacement(dials.level, self.variables) or self.clipper
             receiver = updater.receiver(dials)
             plan = clipper.plan(measured, state.read(), receiver)  # 4. plan
-            update = updater.prepare(measured, plan.clipping, dials)
+            update = updater.prepare(measured, plan.clipping, dials)  # 5. update
 
-            def unless_skipped() -> None:
-                update.apply()  # 5. update
+            def afterwards() -> None:
                 state.commit(plan.next_state)  # 6. commit
                 self.record.note_update(measured, plan)  # 7. record
 
-            self._guard(unless_skipped, measured.whole, plan, update.largest_square)
+            return self._guarded(measured, plan, update, afterwards)
 
         runner.run(
             on_device, summed, dials, lambda: (setting.assigned, updater.settings())
         )
 
-    def _guard(
-        self, action: Action, whole: Norms, plan: Plan, square: Tensor | None
-    ) -> None:
-        """Run `action`, or count a skipped update."""
-        is_taken = is_spike = None
+    def _measure(self, mean: Gradients, is_hopeful: bool) -> Measured:
+        dtype, by_unit = self.state.dtype, self.setting.mode == "unit"
+        count = ops.read(self.record.counters.updates)
+        shrink = None if is_hopeful else shrink_factor(count, dtype)
+        return Measured(mean, dtype, self.left_out, by_unit, shrink)
+
+    def _guarded(
+        self, measured: Measured, plan: Plan, update: Update, afterwards: Action
+    ) -> _Decision:
+        """Return the decision to apply `update`, or to count it as skipped."""
+        whole, actions = measured.whole, [*update.parts, afterwards]
+        for_host = [*plan.clipping.for_host, *update.for_host]
+        is_taken, is_spike = self._judge(whole, plan, update.largest_square)
+
+        def unguarded() -> None:
+            self.record.note_peak(whole)
+            for action in actions:
+                action()
+
+        if is_taken is None:
+            return _Decision(measured.all_fit, for_host, unguarded)
+        is_skipped = ~is_taken
+        is_refused = is_skipped if is_spike is None else is_skipped & ~is_spike
+        if is_spike is not None:
+            after_spike = plan.after_spike() if plan.after_spike else plan.next_state
+
+        def guarded() -> None:
+            self.record.note_peak(whole, is_refused)
+            self.runner.when(is_taken, *actions)
+            self.record.note_skip(is_skipped, is_refused)
+            if is_spike is not None:
+                # Unless the level sees the norm, a lasting rise is skipped for ever.
+                pairs = zip(after_spike, self.state.read(), strict=False)
+                self.state.commit([ops.where(is_spike, new, old) for new, old in pairs])
+                self.record.note_spike(is_spike, plan)
+
+        return _Decision(measured.all_fit, [is_taken, is_skipped, *for_host], guarded)
+
+    def _judge(
+        self, whole: Norms, plan: Plan, square: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Say whether to take the update, and whether it is a finite spike.
+
+        Each answer is None where no guard asks the question.
+        """
+        is_taken = None
         if self.skip_nonfinite:
             is_taken = plan.is_sound
             if square is not None:
                 is_taken = is_taken & (square <= self.largest_square)
-        if self.skip_above is not None:
-            level = plan.level if plan.overall is None else plan.overall()
-            # An automatic level is 0 until it has seen a few norms.
-            is_spike = (level > 0) & (whole.value > self.skip_above * level)
-            after_spike = plan.after_spike() if plan.after_spike else plan.next_state
-            is_taken = ~is_spike if is_taken is None else is_taken & ~is_spike
-        if is_taken is None:
-            self.record.note_peak(whole)
-            action()
-            return
-        is_refused = is_skipped = ~is_taken
-        if is_spike is not None:
-            is_spike = is_spike & plan.is_sound
-            is_refused = is_skipped & ~is_spike
-        self.record.note_peak(whole, is_refused)
-        self.runner.when(is_taken, action)
-        self.record.note_skip(is_skipped, is_refused)
-        if is_spike is not None:
-            # The level must see the norm, or a lasting rise would be skipped for ever.
-            pairs = zip(after_spike, self.state.read(), strict=False)
-            self.state.commit([ops.where(is_spike, new, old) for new, old in pairs])
-            self.record.note_spike(is_spike, plan)
+        if self.skip_above is None:
+            return is_taken, None
+        level = plan.level if plan.overall is None else plan.overall()
+        # An automatic level is 0 until it has seen a few norms.
+        is_over = (level > 0) & (whole.value > self.skip_above * level)
+        is_taken = ~is_over if is_taken is None else is_taken & ~is_over
+        return is_taken, is_over & plan.is_sound
 
 
 def largest_square(variables: Sequence[Variable]) -> float:

@@ -3,13 +3,14 @@
 import numbers
 from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import keras
 
 from keras_clipada._backends import internals, ops
 from keras_clipada._backends.fused import FusedUpdate
-from keras_clipada._backends.protocol import Runner
+from keras_clipada._backends.protocol import Action, Runner
 from keras_clipada._clipping.norms import Measured
 from keras_clipada._clipping.plans import Clipping
 from keras_clipada._clipping.receiver import Receiver, Stride
@@ -18,6 +19,17 @@ from keras_clipada.optimizers._averages import average_weights
 from keras_clipada.optimizers._descent import Descent, Shared
 from keras_clipada.optimizers._step import Update, Updater
 from keras_clipada.optimizers._weights import Decay
+
+# See `Update.parts`.
+_VARIABLES_A_PART = 50
+
+
+class _Prepared(NamedTuple):
+    measured: Measured
+    clipping: Clipping
+    shared: Shared
+    rate: Tensor
+    shrinkage: Tensor
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,7 @@ class RuleUpdater(Updater):
         multipliers: Each variable's factor on the rate.
         clips: Whether there is a level.
         sparse: The positions of variables whose other rows a step leaves as they are.
+        is_overridden: Whether `update_step` is a subclass's own.
     """
 
     optimizer: keras.optimizers.Optimizer
@@ -37,6 +50,7 @@ class RuleUpdater(Updater):
     runner: Runner
     clips: bool
     sparse: Container[int]
+    is_overridden: bool
 
     def keeps_rows(self) -> Container[int]:
         return self.sparse
@@ -56,40 +70,40 @@ class RuleUpdater(Updater):
         descent, rate = self.descent, ops.cast(dials.rate, measured.dtype)
         shrinkage = self.decay.shrinkage(dials, rate, measured.dtype)
         shared = descent.prepare(measured.values, clipping, rate)
-
-        def apply() -> None:
-            with descent.updating(shared):
-                self._move_all(measured, clipping, shared, rate, shrinkage)
-
-        if self.clips and descent.rule.accumulator_mode is None:
-            return Update(apply, None)
-        weight = ops.maximum(shared.now.weight, 1.0)
-        return Update(apply, clipping.largest_square * weight)
+        moves = self._moves(_Prepared(measured, clipping, shared, rate, shrinkage))
+        square = None
+        if not self.clips or descent.rule.accumulator_mode is not None:
+            square = clipping.largest_square * ops.maximum(shared.now.weight, 1.0)
+        for_host = [rate, shrinkage, shared.scale, shared.now.weight, shared.now.floor]
+        return Update([*moves, lambda: descent.finish(shared)], square, for_host)
 
     def end_batch(self) -> None:
         if self.optimizer.use_ema:
             average_weights(self.optimizer, self.runner)
 
-    def _move_all(
-        self,
-        measured: Measured,
-        clipping: Clipping,
-        shared: Shared,
-        rate: Tensor,
-        shrinkage: Tensor,
-    ) -> None:
+    def _moves(self, prepared: _Prepared) -> list[Action]:
+        count = len(self.multipliers)
+        # A subclass may carry a tensor from one call of `update_step` to the next.
+        size = count if self.is_overridden else _VARIABLES_A_PART
+        parts = (range(start, start + size) for start in range(0, count, size))
+        return [partial(self._move, prepared, part) for part in parts]
+
+    def _move(self, prepared: _Prepared, part: range) -> None:
+        measured, clipping, shared, rate, shrinkage = prepared
         weights = self.descent.weights
-        pairs = zip(measured.gradients, clipping.apply(measured.values), strict=True)
-        for index, (gradient, c) in enumerate(pairs):
-            if gradient is None or c is None:
-                continue
-            multiplier = self.multipliers[index]
-            if self.decay.applies[index]:
-                weights.shrink(index, _times(shrinkage, multiplier))
-            clipped = ops.with_values(gradient, c)
-            self.optimizer.update_step(
-                clipped, weights.variables[index], _times(rate, multiplier)
-            )
+        chosen = [g if i in part else None for i, g in enumerate(measured.values)]
+        pairs = zip(measured.gradients, clipping.apply(chosen), strict=True)
+        with self.descent.updating(shared):
+            for index, (gradient, c) in enumerate(pairs):
+                if gradient is None or c is None:
+                    continue
+                multiplier = self.multipliers[index]
+                if self.decay.applies[index]:
+                    weights.shrink(index, _times(shrinkage, multiplier))
+                clipped = ops.with_values(gradient, c)
+                self.optimizer.update_step(
+                    clipped, weights.variables[index], _times(rate, multiplier)
+                )
 
 
 @dataclass(frozen=True)
@@ -98,24 +112,23 @@ class FusedUpdater(RuleUpdater):
 
     kernel: Callable[[FusedUpdate], bool]
 
-    def _move_all(
-        self,
-        measured: Measured,
-        clipping: Clipping,
-        shared: Shared,
-        rate: Tensor,
-        shrinkage: Tensor,
-    ) -> None:
+    def _moves(self, prepared: _Prepared) -> list[Action]:
+        return [partial(self._move_all, prepared)]
+
+    def _move_all(self, prepared: _Prepared) -> None:
+        measured, clipping, shared, rate, shrinkage = prepared
         rule, slots = self.descent.rule, self.descent.state.slots
         update = FusedUpdate(
             variables=self.descent.weights.variables,
             clip=clipping.describe(measured.values),
             momentums=[each.m for each in slots],
             accumulators=[each.s for each in slots],
+            masters=[each.master for each in slots],
             multipliers=self.multipliers,
             decayed=self.decay.applies,
             shrinkage=shrinkage,
-            rate=rate * shared.scale,
+            rate=rate,
+            scale=shared.scale,
             weight=shared.now.weight,
             floor=shared.now.floor,
             beta_1=rule.beta_1,
@@ -125,7 +138,7 @@ class FusedUpdater(RuleUpdater):
             is_adam=rule.is_adam,
         )
         if not self.kernel(update):
-            super()._move_all(measured, clipping, shared, rate, shrinkage)
+            self._move(prepared, range(len(slots)))
 
 
 def choose_updater(
@@ -147,7 +160,7 @@ def choose_updater(
     is_dense = is_overridden or optimizer.gradient_accumulation_steps
     sparse = () if is_dense else descent.row_wise
     decay = Decay(strength, applies)
-    parts = optimizer, descent, decay, multipliers, runner, clips, sparse
+    parts = optimizer, descent, decay, multipliers, runner, clips, sparse, is_overridden
     if is_overridden or ops.fused_kernel is None:
         return RuleUpdater(*parts)
     return FusedUpdater(*parts, ops.fused_kernel)

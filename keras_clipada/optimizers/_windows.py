@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import keras
-
-from keras_clipada._backends import ops
+from keras_clipada._backends import lists, ops
 from keras_clipada._backends.protocol import Runner
 from keras_clipada._types import Gradients, Tensor, Variable
 from keras_clipada.optimizers._inner import Inner
@@ -28,15 +26,12 @@ class OwnWindow:
     def __call__(
         self, batch: Gradients, when_full: Callable[[Gradients], None]
     ) -> None:
-        for gradient, total in zip(batch, self.sums, strict=True):
-            if gradient is not None:
-                # Dividing first keeps the mean of finite gradients finite.
-                ops.add(total, gradient / self.steps)
+        lists.add_share(self.sums, batch, self.steps)
 
         def close() -> None:
             pairs = zip(batch, self.sums, strict=True)
             when_full([None if g is None else ops.read(total) for g, total in pairs])
-            _clear(self.sums)
+            lists.clear(self.sums)
 
         self.runner.when(_is_last(self.batch_count, self.steps), close)
 
@@ -66,7 +61,7 @@ class InnerWindow:
 
         def close() -> None:
             means = [None if g is None else mean(i, g) for i, g in enumerate(batch)]
-            _clear(sums)
+            lists.clear(sums)
             inner.count_batches(1 - steps)
             when_full(means)
 
@@ -77,8 +72,3 @@ class InnerWindow:
 
 def _is_last(batch_count: Variable, steps: int) -> Tensor:
     return (ops.read(batch_count) + 1) % steps == 0
-
-
-def _clear(sums: list[Variable]) -> None:
-    for total in sums:
-        ops.assign(total, keras.ops.zeros(total.shape, total.dtype))

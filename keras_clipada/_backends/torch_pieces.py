@@ -1,0 +1,64 @@
+"""How PyTorch's tensors are cut up, grouped and shared among devices, and their sums.
+
+On a CPU, large tensors are cut into pieces that fit the cache. A chain of operations
+on a piece then costs one pass over memory, and temporaries stay small.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+CPU_PIECE = 2**18
+# On an accelerator, a batch only bounds the memory of temporaries.
+ACCELERATOR_BATCH = 2**25
+
+_Item = TypeVar("_Item")
+
+
+def is_sharded(x: Any) -> bool:
+    """Say whether this is a `DTensor`, without the second that its import takes."""
+    return hasattr(x, "full_tensor")
+
+
+def gathered(x: Any) -> Tensor:
+    """Return a plain tensor, which is the same in every process."""
+    return x.full_tensor() if is_sharded(x) else x
+
+
+def batches(
+    items: Iterable[_Item], limit: int, size: Callable[[_Item], int] = Tensor.numel
+) -> Iterator[list[_Item]]:
+    """Group neighbours, up to `limit` entries. A larger item is a batch by itself."""
+    batch, total = list[_Item](), 0
+    for item in items:
+        if batch and total + size(item) > limit:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size(item)
+    if batch:
+        yield batch
+
+
+def sum_of_squares(x: Tensor) -> Tensor:
+    if not x.is_cpu or is_sharded(x):
+        # CUDA's dot product refuses more than 2^31 entries.
+        return gathered(torch.linalg.vector_norm(x)).square()
+    flat = x.reshape(-1)
+    if flat.numel() <= CPU_PIECE:
+        return torch.dot(flat, flat)
+    # A dot product adds in sequence: over 23M entries it can be 0.6% off.
+    return torch.stack([torch.dot(p, p) for p in flat.split(CPU_PIECE)]).sum()
+
+
+def column_squares(x: Tensor) -> Tensor:
+    if x.numel() <= CPU_PIECE or not x.is_cpu or is_sharded(x):
+        return gathered(x.square().sum(tuple(range(x.ndim - 1))))
+    table = x.reshape(-1, x.shape[-1])
+    first, *rest = table.split(max(CPU_PIECE // table.shape[1], 1))
+    sums = first.square()
+    for piece in rest:
+        sums[: len(piece)].addcmul_(piece, piece)
+    return sums.sum(0)
