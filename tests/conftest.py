@@ -17,7 +17,6 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # Importing and tracing make millions of objects, which the collector would rescan.
 gc.set_threshold(100_000)
 
-import hypothesis
 import keras
 import pytest
 
@@ -28,11 +27,6 @@ if keras.backend.backend() == "tensorflow":
         tf.config.list_physical_devices("CPU")[0],
         [tf.config.LogicalDeviceConfiguration()] * 2,
     )
-
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=20, database=None
-)
-hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure(config):
@@ -50,3 +44,12 @@ def _fresh_keras():
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture(params=["as_found", pytest.param("gpu", marks=pytest.mark.exhaustive)])
+def either_path(request, monkeypatch):
+    """Run a test as it comes, and again on the path that the step takes on a GPU."""
+    if request.param == "gpu":
+        from accelerators import pretend
+
+        pretend(monkeypatch)

@@ -253,6 +253,18 @@ def finish(process):
     return process.returncode, output
 
 
+def finish_all(processes):
+    """Wait for processes that work together, and check that each has succeeded."""
+    processes = list(processes)
+    try:
+        for process in processes:
+            status, output = finish(process)
+            assert status == 0, output
+    finally:
+        for process in processes:
+            process.kill()
+
+
 def module_needs(backend):
     """Skip the calling module on other backends, or return the backend's package."""
     if backend != BACKEND:

@@ -112,10 +112,27 @@ def train_as_worker(strategy, case):
     return model.get_weights()
 
 
+def overflow_on_the_second_worker(strategy):
+    """Return a weight and the loss scale, after an overflow and then a sound step."""
+    import tensorflow as tf
+
+    with strategy.scope():
+        x = keras.Variable([0.0])
+        optimizer = keras.optimizers.LossScaleOptimizer(keras_clipada.ClipSGD(1), 8.0)
+        optimizer.build([x])
+    run = tf.function(
+        lambda g: strategy.run(lambda: optimizer.apply([g], [x])), autograph=False
+    )
+    for gradient in ([1.0, np.inf][strategy.cluster_resolver.task_id], 1.0):
+        run(tf.constant([gradient]))
+    return x.numpy(), [float(optimizer.dynamic_scale.numpy())]
+
+
 if __name__ == "__main__":
     import tensorflow as tf
 
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     results = [train_as_worker(strategy, case) for case in json.loads(sys.argv[2])]
+    results.append(overflow_on_the_second_worker(strategy))
     with open(sys.argv[1], "w") as file:
         json.dump(results, file, default=np.ndarray.tolist)

@@ -10,6 +10,8 @@ from inner import Plain, groups, needs_groups
 
 from keras_clipada import ClipAdam, Clipped, ClipSGD
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 Adam, SGD = keras.optimizers.Adam, keras.optimizers.SGD
 each_mode = pytest.mark.parametrize("mode", ["global", "variable"])
 START = [np.zeros((2, 3)), np.zeros(4)]

@@ -5,7 +5,16 @@ import re
 import keras
 import pytest
 import replicas
-from helpers import assert_close, fit, only_on, problem, small_model, stepper, values
+from helpers import (
+    assert_close,
+    fit,
+    only_on,
+    problem,
+    small_model,
+    stepper,
+    train,
+    values,
+)
 
 from keras_clipada import ClipAdam, ClipSGD
 
@@ -45,6 +54,27 @@ def _no_traces():
 )
 def test_update_step_is_traced_for_xla_as_documented(jit_compile, options, expected):
     fit(small_model(Watched(jit_compile=jit_compile), **options))
+    assert set(TRACES) == {expected}
+
+
+def use_apples_gpu(monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr("platform.processor", lambda: "arm")
+    monkeypatch.setattr("tensorflow.config.list_physical_devices", lambda kind: [kind])
+
+
+def use_op_determinism(monkeypatch):
+    from tensorflow.python.framework import config
+
+    monkeypatch.setattr(config, "is_op_determinism_enabled", lambda: True)
+
+
+@only_on("tensorflow")
+@pytest.mark.parametrize("use", [use_apples_gpu, use_op_determinism])
+@pytest.mark.parametrize(("jit_compile", "expected"), [("auto", False), (True, True)])
+def test_auto_leaves_xla_off_where_keras_does(monkeypatch, use, jit_compile, expected):
+    use(monkeypatch)
+    train(Watched(jit_compile=jit_compile), [[0.0]], [[[1.0]]], compiled=True)
     assert set(TRACES) == {expected}
 
 

@@ -23,6 +23,8 @@ from reference import CLASSES, MODES
 
 from keras_clipada import AdaGrad, ClipAdam, ClipAdamW, ClipRAdaGradD, ClipSGD
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 
 def arguments(name, clip_mode="global", accumulator_mode="global", **others):
     family, clips, reweights, _ = CLASSES[name]

@@ -21,6 +21,8 @@ from reference import CLASSES, MODES
 
 from keras_clipada import AdaGrad, ClipAdaGrad, ClipAdam, ClipSGD
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("mode", MODES)

@@ -25,6 +25,8 @@ from helpers import (
 
 from keras_clipada import ClipAdam, ClipMonitor
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 schedules = keras.optimizers.schedules
 
 

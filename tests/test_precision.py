@@ -22,6 +22,8 @@ from helpers import (
 
 from keras_clipada import ClipAdam, ClipSGD
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 
 def float64_enabled():
     if BACKEND != "jax":

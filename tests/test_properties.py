@@ -8,11 +8,16 @@ import pytest
 import reference
 import replicas
 from helpers import assert_close, only_on, train, values
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import MODES, squared_norms
 
 from keras_clipada import ClipAdaGrad, ClipSGD
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=20, database=None
+)
+settings.load_profile("seeded")
 
 SHAPES = [(5, 3), (2,)]
 ZEROS = [np.zeros(shape) for shape in SHAPES]

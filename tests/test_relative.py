@@ -23,6 +23,8 @@ from reference import MODES, squared_norms
 
 from keras_clipada import RelativeClipLevel
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 DENSE_AND_CONV = [(5, 3), (3,), (3, 3, 2, 4), (4, 1), ()]
 ALL_MODES = [*MODES, "unit"]
 

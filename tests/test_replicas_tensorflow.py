@@ -10,7 +10,7 @@ import replicas
 from helpers import (
     assert_close,
     count,
-    finish,
+    finish_all,
     fit,
     module_needs,
     small_model,
@@ -133,7 +133,7 @@ def test_mirrored_moving_averages_equal_one_device(strategy, adam):
     [replicas.CASES[:1], pytest.param(replicas.CASES, marks=pytest.mark.exhaustive)],
     ids=len,
 )
-def test_two_workers_equal_one_device(cases, tmp_path):
+def test_two_workers_equal_one_device_and_drop_an_overflow_together(cases, tmp_path):
     with socket.socket() as first, socket.socket() as second:
         for s in (first, second):
             s.bind(("127.0.0.1", 0))
@@ -153,14 +153,11 @@ def test_two_workers_equal_one_device(cases, tmp_path):
         )
         for index in range(2)
     ]
-    try:
-        outcomes = [finish(worker) for worker in workers]
-    finally:
-        for worker in workers:
-            worker.kill()
-    for index, (status, output) in enumerate(outcomes):
-        assert status == 0, output
-        results = json.loads((tmp_path / f"{index}.json").read_text())
+    finish_all(workers)
+    for index in range(2):
+        *results, after_overflow = json.loads((tmp_path / f"{index}.json").read_text())
+        # Both workers halve the scale to 4, and then add up two gradients of 1 / 4.
+        assert after_overflow == [[-0.5], [4.0]]
         for weights, case in zip(results, cases, strict=True):
             assert_close(weights, replicas.on_one_device(case))
 

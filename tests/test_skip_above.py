@@ -27,6 +27,8 @@ from keras_clipada import (
     RelativeClipLevel,
 )
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 ADAMS = {
     "own": lambda **options: ClipAdam(0.1, weight_decay=0.1, **options),
     "wrapped": lambda **options: Clipped(keras.optimizers.AdamW(0.1), **options),

@@ -8,14 +8,13 @@ from keras_clipada._types import Gradients, Operand, Tensor, Variable
 
 
 class Clip(NamedTuple):
-    """c = clamp(g * unit * factor, -bound, bound). What is None is left out.
+    """c = clamp(g * factor, -bound, bound). What is None is left out.
 
-    `unit` and `factor` are scalars, or hold one value a variable. `factor` can also be
-    a list with a vector for each variable, which runs along its last axis.
+    `factor` is a scalar, a vector with one value a variable, or a list with a vector
+    for each variable, which runs along its last axis.
     """
 
     gradients: Gradients
-    unit: Tensor | None = None
     factor: Tensor | Gradients | None = None
     bound: Operand | None = None
 

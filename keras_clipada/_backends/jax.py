@@ -58,7 +58,8 @@ def sum_of_squares(x: Tensor) -> Tensor:
 
 
 def column_squares(x: Tensor) -> Tensor:
-    return jnp.sum(x * x, axis=range(len(x.shape) - 1))
+    sums = jnp.sum(x * x, axis=range(len(x.shape) - 1))
+    return _gathered(sums, np.arange(len(sums))) if _is_sharded_by_type(sums) else sums
 
 
 def split(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
@@ -79,7 +80,23 @@ def row_totals(x: Tensor) -> Tensor:
 
 def pick(gradient: Tensor, shape: Shape, at: tuple[int, ...]) -> Tensor:
     # Flattening a sharded array would gather all of it on each device.
-    return gradient[np.unravel_index(at, shape)] if shape else gradient[None]
+    if not shape:
+        return gradient[None]
+    index = np.unravel_index(at, shape)
+    return (
+        _gathered(gradient, index) if _is_sharded_by_type(gradient) else gradient[index]
+    )
+
+
+def _is_sharded_by_type(x: Any) -> bool:
+    """Say whether JAX's explicit sharding has split `x`. JAX 0.5 has none."""
+    return hasattr(x.aval, "sharding") and any(x.aval.sharding.spec)
+
+
+def _gathered(x: Any, index: Any) -> Tensor:
+    """Return `x[index]` on every device."""
+    mesh, whole = x.aval.sharding.mesh, jax.sharding.PartitionSpec()
+    return x.at[index].get(out_sharding=jax.sharding.NamedSharding(mesh, whole))
 
 
 def split_rows(gradient: Tensor) -> tuple[Tensor, None]:

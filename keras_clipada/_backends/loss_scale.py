@@ -28,6 +28,14 @@ def wrapper_being_made() -> LossScaleOptimizer | None:
     return None
 
 
+def drop_together(
+    wrapper: LossScaleOptimizer, all_agree: Callable[[Tensor], Tensor]
+) -> None:
+    """Have all replicas drop a batch if one does. The others would wait for it."""
+    check_finite = wrapper.check_finite
+    wrapper.check_finite = lambda grads: all_agree(check_finite(grads))
+
+
 def before_each_drop(wrapper: LossScaleOptimizer, action: Callable[[], None]) -> None:
     """Have `action` run inside the step, before this one wrapper lowers its scale."""
     lower_scale = wrapper._stateful_handle_non_finite_grads

@@ -58,6 +58,10 @@ class Runner(Protocol):
         """Call `step` on each device, or a compiled copy with the same `settings`."""
         step(gradients, dials)
 
+    def all_agree(self, condition: Tensor) -> Tensor:
+        """Return a condition on which all replicas take the same branch."""
+        return condition
+
     def settle(self, decide: Callable[[bool], Decided]) -> None:
         """Carry out `decide(hopeful)`. A hopeful decision holds only if `all_fit`."""
         decide(False).carry_out()

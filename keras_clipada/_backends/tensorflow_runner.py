@@ -82,6 +82,14 @@ class TensorFlowRunner(Runner):
         anchor = internals.batch_count(self._optimizer)
         on_each_device(anchor, on_device, gradients, dials)
 
+    def all_agree(self, condition: Tensor) -> Tensor:
+        # Otherwise Keras follows the first replica, and our guard sees the others.
+        if not _replicas_decide_apart():
+            return condition
+        context = tf.distribute.get_replica_context()
+        dissent = tf.cast(~condition, tf.float32)
+        return context.all_reduce(tf.distribute.ReduceOp.SUM, dissent) == 0
+
     def when(self, condition: Tensor, *actions: Action) -> None:
         def run_all() -> None:
             for action in actions:
@@ -163,6 +171,14 @@ def on_each_device(anchor: Variable, action: Callable[..., None], *args: Any) ->
 
     tf.__internal__.distribute.interim.maybe_merge_call(
         merged, tf.distribute.get_strategy(), *args
+    )
+
+
+def _replicas_decide_apart() -> bool:
+    strategy = tf.distribute.get_strategy()
+    return strategy.num_replicas_in_sync > 1 and (
+        isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+        or tf.__internal__.distribute.strategy_supports_no_merge_call()
     )
 
 

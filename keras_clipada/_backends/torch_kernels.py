@@ -41,15 +41,12 @@ _TENSORS = _Piece._fields.index("factor")
 
 def run(update: FusedUpdate) -> bool:
     """Apply `update`, or change nothing and return False if it is an unusual one."""
-    clip = update.clip
-    if clip.unit is not None and set(torch_host.numbers(clip.unit)) != {1}:
-        return False
     wholes = _wholes(update)
     if not all(map(_is_usual, wholes)):
         return False
 
     first = wholes[0]
-    is_plain = first.m is None and first.s is None and clip.bound is None
+    is_plain = first.m is None and first.s is None and update.clip.bound is None
     has_halves = any(master is not None for master in update.masters)
     if not first.x.is_cpu or (is_plain and not has_halves):
         limit = ACCELERATOR_BATCH

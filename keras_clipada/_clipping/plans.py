@@ -94,15 +94,13 @@ class NormClipping(_Factors):
         super().__init__(norms, level, gain)
         self.squares = self._squares
         self.for_host = [self.unit, self.factor]
-        self._multipliers = [lists.multiplier(x) for x in (self.unit, self.factor)]
+        self._times_unit, self._times_factor = map(lists.multiplier, self.for_host)
 
     def apply(self, values: Gradients) -> Gradients:
-        for multiply in self._multipliers:
-            values = multiply(values)
-        return values
+        return self._times_factor(self._times_unit(values))
 
     def describe(self, values: Gradients) -> Clip:
-        return Clip(values, self.unit, self.factor)
+        return Clip(self._times_unit(values), self.factor)
 
 
 class NoClipping(NormClipping):
@@ -133,15 +131,15 @@ class UnitClipping(_Factors):
         return units.totals(self._split(self._squares), self._measured.dtype)
 
     def apply(self, values: Gradients) -> Gradients:
-        for joined, parts in ((self.unit, self._units), (self.factor, self._factors)):
-            if ops.needs_multiplying(joined):
-                values = _times(values, parts)
-        return values
+        clip = self.describe(values)
+        return _times(clip.gradients, self._factors) if clip.factor else clip.gradients
 
     def describe(self, values: Gradients) -> Clip:
-        if not ops.needs_multiplying(self.factor):
-            return Clip(values, self.unit)
-        return Clip(values, self.unit, self._factors)
+        if ops.needs_multiplying(self.unit):
+            values = _times(values, self._units)
+        return Clip(
+            values, self._factors if ops.needs_multiplying(self.factor) else None
+        )
 
     def _split(self, joined: Tensor) -> Gradients:
         values = self._measured.values

@@ -88,8 +88,8 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
         if name == "weight_decay" and self._has_decay_variable():
             internals.forget_variable(self, self.weight_decay)
         super().__setattr__(name, value)
-        if name == "loss_scale_factor" and getattr(self, "skip_nonfinite", False):
-            self._count_drops(loss_scale.wrapper_being_made())
+        if name == "loss_scale_factor" and hasattr(self, "_arguments"):
+            self._join(loss_scale.wrapper_being_made())
 
     @property
     def grad_norm(self) -> keras.Variable:
@@ -161,8 +161,11 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
             self._record.counters.add_variable_norms(self)
         internals.keep_decay_last(self)
 
-    def _count_drops(self, wrapper: loss_scale.LossScaleOptimizer | None) -> None:
-        if wrapper is not None:
+    def _join(self, wrapper: loss_scale.LossScaleOptimizer | None) -> None:
+        if wrapper is None:
+            return
+        loss_scale.drop_together(wrapper, self._runner.all_agree)
+        if self.skip_nonfinite:
             note_drop = LossScale(wrapper, self._record).note_drop
             loss_scale.before_each_drop(wrapper, note_drop)
 

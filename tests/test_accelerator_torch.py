@@ -1,0 +1,171 @@
+"""On PyTorch, an accelerator is waited for once a step, and gets few kernels."""
+
+import re
+from importlib.resources import files
+
+import keras
+import numpy as np
+import pytest
+import reference
+from accelerators import OPTIMIZERS, eventful, pretend
+from helpers import assert_close, make, module_needs, problem, train
+
+from keras_clipada import ClipAdam, ClipSGD, RelativeClipLevel
+from keras_clipada._backends import ops
+
+torch = module_needs("torch")
+aten = torch.ops.aten
+
+
+@pytest.fixture(autouse=True)
+def _on_an_accelerator(monkeypatch):
+    pretend(monkeypatch)
+
+
+class Kernels(torch.utils._python_dispatch.TorchDispatchMode):
+    """Lists the operations that are run, apart from views, which launch nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.run, self.dtypes, self.uploads = [], set(), 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        self.uploads += operation is aten.lift_fresh.default
+        if not operation.is_view:
+            self.run.append(operation)
+            self.dtypes.add(getattr(result, "dtype", None))
+        return result
+
+
+class Reads(torch.overrides.TorchFunctionMode):
+    """Counts the calls that bring a tensor's values to Python."""
+
+    NAMES = "tolist item numpy cpu __bool__ __float__ __int__ __index__ __array__"
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__ in self.NAMES.split()
+        return function(*args, **kwargs or {})
+
+
+def watch(optimizer, count=200, dtype="float32", last=1.0):
+    """Return the `Kernels` and the reads of a clipped step, once a level is found."""
+    variables = [keras.Variable("ones", (3, 2), dtype) for _ in range(count)]
+    gradients = [v.value.detach() * (i + 1) for i, v in enumerate(variables)]
+    for _ in range(4):
+        optimizer.apply(gradients, variables)
+    gradients = [2 * last * g for g in gradients]
+    with Kernels() as kernels, Reads() as reads:
+        optimizer.apply(gradients, variables)
+    assert aten._local_scalar_dense.default not in kernels.run or reads.count
+    return kernels, reads.count
+
+
+EACH = OPTIMIZERS | {
+    "relative": lambda: ClipAdam(clip_level=RelativeClipLevel(0.1)),
+    "variable": lambda: ClipSGD(clip_level=keras.Variable(1.0), clip_mode="coordinate"),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", EACH)
+def test_a_step_reads_once_and_its_kernels_do_not_grow_with_the_variables(name, dtype):
+    few, _ = watch(EACH[name](), 4, dtype)
+    many, reads = watch(EACH[name](), 200, dtype)
+    assert reads == 1
+    assert many.run == few.run
+    assert len(many.run) < 260
+
+
+@pytest.mark.parametrize("name", [name for name in EACH if "Clipped" not in name])
+def test_a_step_copies_no_more_to_the_device_than_keras_own_count(name):
+    count = keras.Variable(0, trainable=False)
+    with Kernels() as counting:
+        count.assign_add(1)
+    assert watch(EACH[name](), 4)[0].uploads == counting.uploads
+
+
+def test_clipping_by_unit_reads_once():
+    assert watch(ClipAdam(clip_mode="unit"), 4)[1] == 1
+
+
+@pytest.mark.parametrize("last", [1e30, np.nan])
+def test_a_norm_that_does_not_fit_costs_a_second_read(last):
+    few, many = (watch(ClipAdam(), count, last=last) for count in (4, 200))
+    assert (many[0].run, many[1]) == (few[0].run, 2)
+
+
+def test_accumulation_also_reads_whether_the_window_is_full():
+    few, many = (watch(ClipAdam(gradient_accumulation_steps=5), n) for n in (4, 200))
+    assert (many[0].run, many[1]) == (few[0].run, 2)
+
+
+def test_the_counts_would_notice_a_loop_over_the_variables():
+    few, many = (watch(keras.optimizers.Adam(clipnorm=1.0), n)[0] for n in (4, 8))
+    assert len(many.run) > len(few.run)
+    with Reads() as reads:
+        assert all(torch.ones(3))
+    assert reads.count == 3
+
+
+def test_a_nan_and_a_spike_follow_the_reference():
+    optimizer, weights, gradients, expected = eventful()
+    assert_close(train(optimizer, weights, gradients), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_several_batches_give_the_result_of_one(monkeypatch, dtype):
+    def weights():
+        optimizer = ClipAdam(0.1, clip_level="auto")
+        start, gradients = problem(shapes=[(3,), (2,), (5, 4), (), (6,)])
+        gradients = [[g.astype(dtype) for g in step] for step in gradients]
+        return train(optimizer, start, gradients, dtype=dtype)
+
+    expected = weights()
+    for module in ("torch_kernels", "torch_lists"):
+        monkeypatch.setattr(f"keras_clipada._backends.{module}.ACCELERATOR_BATCH", 8)
+    assert_close(weights(), expected)
+
+
+@pytest.mark.parametrize("name", ["ClipRAdaGradD", "ClipSGD"])
+def test_half_precision_variables_follow_the_reference(name):
+    weights, gradients = problem()
+    weights = [w.astype("float16") for w in weights]
+    chosen = {"learning_rate": 0.3, "clip_level": 0.8, "weight_decay": 0.1}
+    chosen |= {} if name == "ClipSGD" else {"eta": 0.4, "b0": 0.7, "epsilon": 0}
+    actual = train(make(name, **chosen), weights, gradients, dtype="float16")
+    assert_close(actual, reference.run(name, weights, gradients, **chosen), 1e-3)
+
+
+def has_a_kernel_on_mps(operation):
+    """Look it up in the table from which PyTorch's dispatcher is generated."""
+    table = files("torchgen") / "packaged/ATen/native/native_functions.yaml"
+    entries = table.read_text(encoding="utf-8").split("\n- func: ")
+
+    def look_up(name):
+        (entry,) = [e for e in entries if e.startswith(f"{name}(")]
+        entry = re.sub("#.*", "", entry)
+        if delegate := re.search(r"structured_delegate: (\S+)", entry):
+            return look_up(delegate[1])
+        return bool(re.search(r"\bMPS\b|Composite", entry)) or "dispatch:" not in entry
+
+    return look_up(operation.__name__.removesuffix(".default"))
+
+
+def test_every_kernel_exists_on_apples_mps_and_none_has_float64():
+    builds = [*EACH.values(), lambda: ClipAdam(clip_mode="unit")]
+    watched = [watch(build(), 4, "bfloat16")[0] for build in builds]
+    watched.append(watch(ClipAdam(clip_level="auto"), 4, last=1e30)[0])
+    used = {operation for kernels in watched for operation in kernels.run}
+    assert [operation for operation in used if not has_a_kernel_on_mps(operation)] == []
+    assert not any(torch.float64 in kernels.dtypes for kernels in watched)
+    assert not has_a_kernel_on_mps(aten.take.default)
+
+
+def test_no_norm_is_a_dot_product_which_cuda_limits_to_2_to_the_31_entries():
+    with Kernels() as kernels:
+        assert ops.sum_of_squares(torch.tensor([3.0, 4.0])) == 25
+    for mode in ("global", "unit"):
+        kernels.run += watch(ClipAdam(clip_mode=mode), 4, last=1e30)[0].run
+    assert aten.dot.default not in kernels.run
