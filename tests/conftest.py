@@ -20,23 +20,27 @@ gc.set_threshold(100_000)
 import keras
 import pytest
 
-if keras.backend.backend() == "tensorflow":
+BACKEND = keras.backend.backend()
+if BACKEND == "tensorflow":
     import tensorflow as tf
 
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0],
         [tf.config.LogicalDeviceConfiguration()] * 2,
     )
+elif BACKEND == "jax":
+    import jax
+
+    # JAX 0.5 does not read this from the environment.
+    jax.config.update("jax_num_cpu_devices", int(os.environ["JAX_NUM_CPU_DEVICES"]))
 
 
 def pytest_configure(config):
     # These older code generators compile three times as fast, after the same rewrites.
     # XLA aborts on a flag that it does not know, and `make test-all` uses the default.
-    if keras.backend.backend() == "jax" and "not exhaustive" in config.option.markexpr:
-        import jax
-
-        if jax.__version_info__[:2] == (0, 10):
-            os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    is_quick = "not exhaustive" in config.option.markexpr
+    if is_quick and BACKEND == "jax" and jax.__version_info__[:2] == (0, 10):
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 
 @pytest.fixture(autouse=True)

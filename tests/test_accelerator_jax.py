@@ -70,6 +70,8 @@ SHARDED = {
     "sgd": lambda: ClipSGD(0.1, clip_level="auto", skip_above=100),
     "unit": lambda: ClipAdam(0.1, clip_mode="unit"),
     "coordinate": lambda: ClipSGD(0.1, clip_mode="coordinate"),
+    "window": lambda: ClipAdam(0.1, gradient_accumulation_steps=2),
+    "wrapped": OPTIMIZERS["Clipped"],
 }
 each_sharded = pytest.mark.parametrize(
     "name", sweep(SHARDED, lambda name: name == "auto")

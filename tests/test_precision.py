@@ -30,7 +30,7 @@ def float64_enabled():
         return contextlib.nullcontext()
     import jax
 
-    return jax.enable_x64(True)
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)
 
 
 @pytest.mark.parametrize("dtype", portable_but(["float16", "bfloat16"], "float16"))

@@ -52,7 +52,11 @@ def when(condition: Tensor, action: Action) -> None:
         with _Writes() as scope:
             action()
             variables[:] = scope.written.values()
-            return [v.value for v in variables]
+            values = [v.value for v in variables]
+        if jax.__version_info__ < (0, 6):
+            # There, `shard_map` refuses a branch that returns a constant.
+            _, values = jax.lax.optimization_barrier((condition, values))
+        return values
 
     jax.eval_shape(after)
     before = [v.value for v in variables]

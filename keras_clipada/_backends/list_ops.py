@@ -76,4 +76,4 @@ class Lists:
 
     def clear(self, variables: Sequence[Variable]) -> None:
         for variable in variables:
-            self.ops.assign(variable, keras.ops.zeros(variable.shape, variable.dtype))
+            self.ops.assign(variable, keras.ops.zeros_like(self.ops.read(variable)))
