@@ -12,16 +12,20 @@ OTHER_KERAS := tests --ignore tests/experiments
 # `make test` gives them only the tests that lean on Keras' own code.
 FACING_KERAS := $(patsubst %,tests/test_%.py,keras_internals with_keras resuming \
 	saved_files auto_format clipped clipped_in_fit clipped_saving monitor noise precision metrics \
-	schedules presets outliers nonfinite_guard loss_scale)
+	schedules presets outliers nonfinite_guard loss_scale replicas_torch)
 
 BACKENDS := tensorflow jax torch
 # The oldest Keras that is supported, Colab's, and the newest.
 KERAS_VERSIONS := 3.10.0 3.13.2 newest
+# The oldest releases that pyproject.toml allows. An older PyTorch is several gigabytes.
+OLDEST_jax := jax==0.5.0
+OLDEST_tensorflow := tensorflow==2.18.0
+OLDEST_TESTS := test-oldest-jax test-oldest-tensorflow
 BACKEND_TESTS := $(BACKENDS:%=test-%)
 KERAS_TESTS := $(KERAS_VERSIONS:%=test-keras-%)
 CHECKS := $(BACKEND_TESTS) test-tutorials $(KERAS_TESTS) lint docs
 
-.PHONY: demo test test-all $(CHECKS)
+.PHONY: demo test test-all test-device $(CHECKS) $(OLDEST_TESTS)
 
 demo: .venv/has-jax
 	KERAS_BACKEND=jax $(BIN)/keras-clipada demo
@@ -30,7 +34,11 @@ test: .venv/has-dev
 	$(MAKE) -j2 $(CHECKS) ONLY="and not exhaustive" OTHER_KERAS="$(FACING_KERAS)"
 
 test-all: .venv/has-dev
-	$(MAKE) -j2 $(CHECKS)
+	$(MAKE) -j2 $(CHECKS) $(OLDEST_TESTS)
+
+# This installs nothing: it uses the Keras, the backend and the pytest that PYTHON has.
+test-device:
+	PYTHONPATH="$(CURDIR):$(PYTHONPATH)" $(PYTHON) benchmarks/device.py $(ARGS)
 
 # PyTorch compiles nothing, so it always runs every case.
 test-torch: override ONLY :=
@@ -51,6 +59,20 @@ $(KERAS_TESTS): test-keras-%: .venv/has-dev
 	$(PIP) --upgrade --no-deps --target .venv/keras-$* $(subst ==newest,,keras==$*)
 	KERAS_BACKEND=torch PYTHONPATH="$(CURDIR)/.venv/keras-$*" \
 		$(PYTEST) -m "not tutorial $(ONLY)" $(OTHER_KERAS)
+
+# Left out: three tests that fail in Keras 3.10's own code, and one for a copy of a table
+# that the XLA of TensorFlow 2.18 still makes.
+test-oldest-jax: LEFT_OUT := -m "not exhaustive" -k "not lowers_for_a_tpu"
+test-oldest-tensorflow: LEFT_OUT := -m "not (exhaustive or portable)" \
+	-k "not (Muon or reaches_the_user or does_not_copy_a_table)"
+
+$(OLDEST_TESTS): test-oldest-%: .venv/has-dev
+	$(PYTHON) -m venv .venv/oldest-$*
+	.venv/oldest-$*/bin/pip install --quiet --no-compile --editable ".[$*]" \
+		$(OLDEST_$*) keras==$(firstword $(KERAS_VERSIONS)) \
+		hypothesis pandas pytest scipy tensorboard
+	KERAS_BACKEND=$* .venv/oldest-$*/bin/pytest -q -p no:cacheprovider \
+		$(LEFT_OUT) $(OTHER_KERAS)
 
 test-tutorials: .venv/has-dev
 	$(PYTEST) -m "tutorial $(ONLY)" tests/experiments/test_tutorials.py

@@ -30,6 +30,10 @@ PARTS = {
     ),
     "bert": ("BERT's shapes beside ALBERT's, ms", [[]]),
     "many": ("1,000 small variables, ms", [[]]),
+    "first": (
+        "The first step on this many small variables, s",
+        [[name, count] for count in ("300", "1000", "3000") for name in _PAIRS],
+    ),
     "memory": ("Peak memory on BERT's shapes, MB", [[name] for name in _PAIRS]),
     "sparse": ("256 sparse rows, ms", [[]]),
     "fit": ("`model.fit`, ms", [["small"], ["albert"]]),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import keras
@@ -66,8 +67,8 @@ def _torch_step(update: Step) -> Step:
     def step() -> None:
         with torch.no_grad():
             update()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
 
     return step
 
@@ -159,7 +160,7 @@ CONTENDERS = {
         "Keras Adam, XLA": _of(_Adam, xla=True, clipnorm=1.0),
         "Keras Adagrad, XLA": _of(_Adagrad, xla=True, global_clipnorm=1.0),
     },
-    "jax": {"Optax Adam": _optax},
+    "jax": {"Optax Adam": _optax} if find_spec("optax") else {},
     "torch": {"PyTorch fused Adam": _torch_fused},
 }[BACKEND]
 

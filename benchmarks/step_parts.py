@@ -56,17 +56,17 @@ def interleaved(
     return {name: each[3:] for name, each in times.items()}
 
 
-def _steps(model: str, names: list[str]) -> dict[str, Step]:
+def steps_on(model: str, names: list[str]) -> dict[str, Step]:
     gradients = draw(SHAPES[model])
     return {name: CONTENDERS[name](SHAPES[model], gradients) for name in names}
 
 
 def albert(*names: str) -> Results:
-    return interleaved(_steps("albert", list(names or CONTENDERS)), 60)
+    return interleaved(steps_on("albert", list(names or CONTENDERS)), 60)
 
 
 def large() -> Results:
-    return interleaved(_steps("bert", list(CONTENDERS)), 15)
+    return interleaved(steps_on("bert", list(CONTENDERS)), 15)
 
 
 def wrapped(name: str) -> Results:
@@ -90,20 +90,24 @@ def bert() -> Results:
     steps = {
         f"{name}, {model}": step
         for model in ("albert", "bert")
-        for name, step in _steps(model, ["x -= a * g", *PAIRS[::2]]).items()
+        for name, step in steps_on(model, ["x -= a * g", *PAIRS[::2]]).items()
     }
     return interleaved(steps, 15)
 
 
 def many(*names: str) -> Results:
-    steps = _steps("small", list(names or PAIRS))
-    first = {f"{name}, first step": [1000 * seconds(s)] for name, s in steps.items()}
-    return interleaved(steps, 20) | first
+    return interleaved(steps_on("small", list(names or PAIRS)), 20)
+
+
+def first(name: str, count: str) -> Results:
+    """Time the step that compiles, in a process that has compiled no other."""
+    shapes = SHAPES["small"][:2] * (int(count) // 2)
+    return {f"{name}, {count}": [seconds(CONTENDERS[name](shapes, draw(shapes)))]}
 
 
 def memory(name: str) -> Results:
     """Return the peak megabytes of the process, with BERT's weights and gradients."""
-    step = _steps("bert", [name])[name]
+    step = steps_on("bert", [name])[name]
     for _ in range(3):
         step()
     return {name: [resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]}

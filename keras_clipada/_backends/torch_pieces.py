@@ -13,6 +13,8 @@ from torch import Tensor
 CPU_PIECE = 2**18
 # On an accelerator, a batch only bounds the memory of temporaries.
 ACCELERATOR_BATCH = 2**25
+# The norms of rows of this length are the fastest way to that of a large tensor.
+_ROW = 2**10
 
 _Item = TypeVar("_Item")
 
@@ -50,7 +52,10 @@ def sum_of_squares(x: Tensor) -> Tensor:
     if flat.numel() <= CPU_PIECE:
         return torch.dot(flat, flat)
     # A dot product adds in sequence: over 23M entries it can be 0.6% off.
-    return torch.stack([torch.dot(p, p) for p in flat.split(CPU_PIECE)]).sum()
+    rows = flat.unfold(0, _ROW, _ROW)
+    total = sum_of_squares(torch.linalg.vector_norm(rows, dim=1))
+    rest = flat[rows.numel() :]
+    return total + torch.dot(rest, rest) if len(rest) else total
 
 
 def column_squares(x: Tensor) -> Tensor:

@@ -43,6 +43,8 @@ class Record:
             norm = ops.where(is_refused, 0.0, norm)
         peak = ops.read(kept.peak_norm)
         is_peak = ops.where(peak > 0, norm > peak, norm >= 0)
+        if not ops.may_hold(is_peak):
+            return
         parts = ops.where(ops.isfinite(whole.parts), whole.parts, math.inf)
         for variable, value in (
             (kept.peak_norm, norm),

@@ -43,7 +43,7 @@ class AdaGrad(BaseOptimizer):
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
         track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for a model of at most 500 variables.
+            inside a `tf.function`, for at most 500 variables, where XLA can run it.
         **kwargs: Keras' options, such as `weight_decay` and
             `gradient_accumulation_steps`.
     """
@@ -86,7 +86,7 @@ class AdaGradD(BaseOptimizer):
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
         track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for a model of at most 500 variables.
+            inside a `tf.function`, for at most 500 variables, where XLA can run it.
         **kwargs: Keras' options, such as `weight_decay` and
             `gradient_accumulation_steps`.
     """
@@ -130,7 +130,7 @@ class RAdaGrad(BaseOptimizer):
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
         track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for a model of at most 500 variables.
+            inside a `tf.function`, for at most 500 variables, where XLA can run it.
         **kwargs: Keras' options, such as `weight_decay` and
             `gradient_accumulation_steps`.
     """
@@ -173,7 +173,7 @@ class RAdaGradD(BaseOptimizer):
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
         track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for a model of at most 500 variables.
+            inside a `tf.function`, for at most 500 variables, where XLA can run it.
         **kwargs: Keras' options, such as `weight_decay` and
             `gradient_accumulation_steps`.
     """
@@ -226,7 +226,7 @@ class ClipAdaGrad(BaseOptimizer):
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
         track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for a model of at most 500 variables.
+            inside a `tf.function`, for at most 500 variables, where XLA can run it.
         **kwargs: Keras' options, such as `weight_decay` and
             `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
             are other ways to write `clip_level` and `clip_mode`.
@@ -278,7 +278,7 @@ class ClipAdaGradD(BaseOptimizer):
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
         track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for a model of at most 500 variables.
+            inside a `tf.function`, for at most 500 variables, where XLA can run it.
         **kwargs: Keras' options, such as `weight_decay` and
             `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
             are other ways to write `clip_level` and `clip_mode`.
@@ -332,7 +332,7 @@ class ClipRAdaGrad(BaseOptimizer):
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
         track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for a model of at most 500 variables.
+            inside a `tf.function`, for at most 500 variables, where XLA can run it.
         **kwargs: Keras' options, such as `weight_decay` and
             `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
             are other ways to write `clip_level` and `clip_mode`.
@@ -394,7 +394,7 @@ class ClipRAdaGradD(BaseOptimizer):
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
         track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for a model of at most 500 variables.
+            inside a `tf.function`, for at most 500 variables, where XLA can run it.
         **kwargs: Keras' options, such as `weight_decay` and
             `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
             are other ways to write `clip_level` and `clip_mode`.

@@ -54,7 +54,7 @@ class ClipAdam(BaseOptimizer):
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
         track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for a model of at most 500 variables.
+            inside a `tf.function`, for at most 500 variables, where XLA can run it.
         **kwargs: Keras' options, such as `weight_decay` and
             `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
             are other ways to write `clip_level` and `clip_mode`.
@@ -118,7 +118,7 @@ class ClipAdamW(BaseOptimizer):
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
         track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for a model of at most 500 variables.
+            inside a `tf.function`, for at most 500 variables, where XLA can run it.
         **kwargs: Keras' options, such as `use_ema` and `gradient_accumulation_steps`.
             `clipnorm`, `global_clipnorm` and `clipvalue` are other ways to write
             `clip_level` and `clip_mode`.
@@ -180,7 +180,7 @@ class ClipRAdam(BaseOptimizer):
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
         track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for a model of at most 500 variables.
+            inside a `tf.function`, for at most 500 variables, where XLA can run it.
         **kwargs: Keras' options, such as `weight_decay` and
             `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
             are other ways to write `clip_level` and `clip_mode`.
@@ -242,7 +242,7 @@ class ClipRAdamD(BaseOptimizer):
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
         track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for a model of at most 500 variables.
+            inside a `tf.function`, for at most 500 variables, where XLA can run it.
         **kwargs: Keras' options, such as `weight_decay` and
             `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
             are other ways to write `clip_level` and `clip_mode`.
@@ -294,7 +294,7 @@ class RAdamD(BaseOptimizer):
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
         track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for a model of at most 500 variables.
+            inside a `tf.function`, for at most 500 variables, where XLA can run it.
         **kwargs: Keras' options, such as `weight_decay` and
             `gradient_accumulation_steps`.
     """

@@ -53,8 +53,8 @@ class Clipped(GuardedOptimizer, WrappingOptimizer):
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
         track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step, with the inner
-            optimizer's part. `"auto"` compiles it inside a `tf.function`, for a model
-            of at most 500 variables. Other backends ignore it.
+            optimizer's part. `"auto"` compiles it inside a `tf.function`, for at most
+            500 variables, where XLA can run it. Other backends ignore it.
         **kwargs: `name`. `clipnorm`, `global_clipnorm` and `clipvalue` are other ways
             to write `clip_level` and `clip_mode`.
 

@@ -45,7 +45,7 @@ class ClipSGD(BaseOptimizer):
         skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
         track_variables: Whether to keep each variable's norm, in `variable_norms`.
         jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for a model of at most 500 variables.
+            inside a `tf.function`, for at most 500 variables, where XLA can run it.
         **kwargs: Keras' options, such as `weight_decay` and
             `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
             are other ways to write `clip_level` and `clip_mode`.
