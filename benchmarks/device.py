@@ -72,7 +72,9 @@ def main() -> None:
     for name, ms in medians.items():
         ratios = (f"{ms / medians[own]:.2f}" if name in peers else "" for own in OURS)
         print(f"| {name} | {ms:.3g} | {' | '.join(ratios)} |")
-    software = f"Keras {keras.__version__}, {BACKEND} {import_module(BACKEND).__version__}"
+    software = (
+        f"Keras {keras.__version__}, {BACKEND} {import_module(BACKEND).__version__}"
+    )
     print(f"\nOn {device_name()}, with {software}.")
     sys.exit(not all(outcomes))
 

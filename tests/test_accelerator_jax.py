@@ -119,3 +119,14 @@ def test_a_step_under_explicit_sharding_equals_one_device(name):
             state = step(state, placed(gradient))
     assert state[0][1].sharding.shard_shape((6, 4)) == (6, 2)
     assert_close(state[0], train(SHARDED[name](), weights, gradients))
+
+
+def test_a_subclass_can_carry_a_tensor_through_all_calls_of_update_step():
+    class FirstForAll(ClipSGD):
+        def update_step(self, gradient, variable, learning_rate):
+            shared.append(gradient)
+            super().update_step(shared[0], variable, learning_rate)
+
+    shared, gradients = [], [[float(i + 1)] for i in range(60)]
+    optimizer = FirstForAll(1, clip_level=None)
+    assert_close(train(optimizer, [[0.0]] * 60, [gradients], compiled=True), [-1] * 60)

@@ -58,7 +58,7 @@ def watch(optimizer, count=200, dtype="float32", last=1.0):
     gradients = [2 * last * g for g in gradients]
     with Kernels() as kernels, Reads() as reads:
         optimizer.apply(gradients, variables)
-    assert aten._local_scalar_dense.default not in kernels.run or reads.count
+    assert aten._local_scalar_dense.default not in kernels.run
     return kernels, reads.count
 
 

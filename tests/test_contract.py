@@ -84,6 +84,19 @@ def test_fused_kernels_follow_the_rule_on_tensors_that_they_cut_up(name, mode):
     check(name, chosen, shapes=[(5,), (3, 360_000), (2, 2)])
 
 
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    sweep(
+        itertools.product(["ClipRAdaGradD", "ClipAdam"], MODES),
+        lambda *case: case == ("ClipRAdaGradD", "variable"),
+    ),
+)
+@pytest.mark.portable
+def test_a_model_that_is_updated_in_several_parts_follows_the_rule(name, mode):
+    shapes = [(2,), (130, 130), *[(2, 3), (2,), ()] * 18]
+    check(name, arguments(name, mode, mode, weight_decay=0.1), True, shapes)
+
+
 @pytest.mark.parametrize("name", ["ClipRAdaGradD", "ClipRAdam"])
 @pytest.mark.portable
 def test_a_schedule_sets_both_the_rate_and_lr_squared(name):

@@ -92,13 +92,20 @@ def test_an_infinity_on_the_second_replica_is_skipped_under_loss_scaling(
     ],
     ids=str,
 )
-def test_mirrored_fit_equals_one_device(strategy, case):
+def test_mirrored_fit_equals_one_device(strategy, case, either_path):
     with strategy.scope():
         model, data = replicas.build(case)
     fit(model, data)
     for weights in copies(strategy, model.weights):
         assert_close(weights, replicas.on_one_device(case))
     assert_close(*copies(strategy, model.optimizer.variables), 0)
+
+
+@pytest.mark.exhaustive
+def test_a_level_can_be_made_outside_the_strategy(strategy, either_path):
+    level = keras.Variable(2.0, trainable=False)
+    x, _ = apply_per_replica(strategy, lambda: ClipSGD(1, clip_level=level), [9.0, 9.0])
+    assert_close(x, [-2, -2])
 
 
 @pytest.mark.exhaustive

@@ -49,10 +49,9 @@ def indexer(x: Tensor) -> Callable[[int], Tensor]:
         return x.__getitem__
     # XLA cannot see positions that enter a branch from outside. Variables of one shape
     # then share a kernel, which more than halves the time to compile Adam.
-    # `x` goes along since JAX 0.5's `shard_map` fails at a barrier of constants only.
-    x, positions = jax.lax.optimization_barrier(
-        (x, list(np.arange(len(x), dtype="uint32")))
-    )
+    numbers = list(np.arange(len(x), dtype="uint32"))
+    # JAX 0.5's `shard_map` fails at a barrier of constants only.
+    _, positions = jax.lax.optimization_barrier((x > 0, numbers))
     return lambda index: jax.lax.dynamic_index_in_dim(x, positions[index], 0, False)
 
 

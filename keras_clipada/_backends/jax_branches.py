@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import keras
 
 from keras_clipada._backends.protocol import Action
@@ -55,7 +54,7 @@ def when(condition: Tensor, action: Action) -> None:
             values = [v.value for v in variables]
         if jax.__version_info__ < (0, 6):
             # There, `shard_map` refuses a branch that returns a constant.
-            _, values = jax.lax.optimization_barrier((condition, values))
+            return [jax.lax.select(condition, x, x) for x in values]
         return values
 
     jax.eval_shape(after)
@@ -71,7 +70,7 @@ def _choose(
     """`then` is under `jit`, so that one trace of it serves both forms."""
 
     def select() -> Any:
-        return jax.tree.map(partial(jnp.where, condition), then(), otherwise())
+        return jax.tree.map(partial(jax.lax.select, condition), then(), otherwise())
 
     return jax.lax.platform_dependent(
         cuda=select,

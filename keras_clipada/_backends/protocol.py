@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import keras
 import numpy as np
@@ -24,18 +24,17 @@ DeviceStep: TypeAlias = Callable[[Gradients, Dials], None]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Decided(Protocol):
-    """A step that has been worked out, and has written nothing yet."""
+class Decision(NamedTuple):
+    """A step that has been worked out, and has written nothing yet.
 
-    @property
-    def for_host(self) -> Sequence[Tensor]:
-        """The scalars and short vectors that a step run from Python must read."""
+    Attributes:
+        all_fit: Whether the sum of the squares of all gradients was finite.
+        for_host: The scalars and short vectors that a step run from Python must read.
+    """
 
-    @property
-    def all_fit(self) -> Tensor:
-        """Whether the sum of the squares of all gradients was finite."""
-
-    def carry_out(self) -> None: ...
+    all_fit: Tensor
+    for_host: Sequence[Tensor]
+    carry_out: Action
 
 
 class Runner(Protocol):
@@ -62,8 +61,11 @@ class Runner(Protocol):
         """Return a condition on which all replicas take the same branch."""
         return condition
 
-    def settle(self, decide: Callable[[bool], Decided]) -> None:
-        """Carry out `decide(hopeful)`. A hopeful decision holds only if `all_fit`."""
+    def settle(self, decide: Callable[[bool], Decision]) -> None:
+        """Carry out `decide(is_hopeful)`.
+
+        A hopeful decision takes no care of overflow, so it holds only if `all_fit`.
+        """
         decide(False).carry_out()
 
     def when(self, condition: Tensor, *actions: Action) -> None:

@@ -155,7 +155,14 @@ class TensorFlowRunner(Runner):
         )
 
     def _variables(self) -> list[Variable]:
-        return internals.model_variables(self._optimizer) + self._optimizer.variables
+        variables = (
+            internals.model_variables(self._optimizer) + self._optimizer.variables
+        )
+        if not tf.distribute.has_strategy():
+            return variables
+        # A level can be made outside the strategy. It is read before the step.
+        has_copies = tf.distribute.get_strategy().extended.variable_created_in_scope
+        return [v for v in variables if has_copies(tensorflow_branches.native(v))]
 
 
 def on_each_device(anchor: Variable, action: Callable[..., None], *args: Any) -> None:

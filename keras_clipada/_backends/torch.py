@@ -12,7 +12,7 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from keras_clipada._backends import internals, torch_host, torch_kernels, torch_pieces
 from keras_clipada._backends.fused import FusedUpdate
-from keras_clipada._backends.protocol import Action, Decided, Function, Runner
+from keras_clipada._backends.protocol import Action, Decision, Function, Runner
 from keras_clipada._backends.torch_pieces import gathered, is_sharded
 from keras_clipada._types import Gradients, JitCompile, Operand, Shape, Tensor, Variable
 
@@ -173,13 +173,13 @@ class _Runner(Runner):
         pairs = zip(gradients, internals.model_variables(self._optimizer), strict=True)
         return [_placed_like(v.value, g) if is_sharded(g) else g for g, v in pairs]
 
-    def settle(self, decide: Callable[[bool], Decided]) -> None:
+    def settle(self, decide: Callable[[bool], Decision]) -> None:
         # Asking first whether the norms overflowed would be a second wait, every step.
         for is_hopeful in (True, False):
-            decided = decide(is_hopeful)
-            with torch_host.read_ahead([decided.all_fit, *decided.for_host]):
-                if not is_hopeful or torch_host.number(decided.all_fit):
-                    decided.carry_out()
+            decision = decide(is_hopeful)
+            with torch_host.read_ahead([decision.all_fit, *decision.for_host]):
+                if not is_hopeful or torch_host.number(decision.all_fit):
+                    decision.carry_out()
                     return
 
     def when(self, condition: Tensor, *actions: Action) -> None:

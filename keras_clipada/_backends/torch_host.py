@@ -15,7 +15,9 @@ _known: ContextVar[Mapping[int, list[float]] | None] = ContextVar("known", defau
 @contextmanager
 def read_ahead(tensors: Sequence[Tensor]) -> Iterator[None]:
     """Fetch scalars and vectors in one transfer, so `numbers` has them at no cost."""
-    entries = iter(torch.hstack(list(tensors)).tolist())
+    # A user's schedule can return a scalar that is on the host already.
+    tensors = [x for x in tensors if x.device == tensors[0].device]
+    entries = iter(torch.hstack(tensors).tolist())
     token = _known.set({id(x): list(islice(entries, x.numel())) for x in tensors})
     try:
         yield

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 from keras_clipada._backends import lists, ops
 from keras_clipada._clipping.norms import Norms
@@ -18,7 +19,7 @@ class Sample:
         sizes = [math.prod(shape) for shape in shapes]
         self._is_global = mode == "global"
         counts = _share(sizes) if self._is_global else [min(n, SIZE) for n in sizes]
-        self._shapes = shapes
+        self._shapes, self._counts = shapes, tuple(counts)
         self._positions = list(map(_spread, sizes, counts))
 
     def direction(self, gradients: Sequence[Tensor | None], norms: Norms) -> Tensor:
@@ -27,19 +28,24 @@ class Sample:
         wanted = [(g, shape, at) for g, shape, at in each if g is not None and at]
         zero = ops.cast([0.0], norms.dtype)
         picked = ops.concatenate([zero, *lists.pick(wanted, norms.dtype)])
-        layout = self._lay_out([g is not None for g in gradients])
+        are_present = tuple(g is not None for g in gradients)
+        layout = _layout(self._counts, are_present, self._is_global)
         entries = ops.pick(picked, tuple(picked.shape), layout)
         entries = ops.reshape(entries, (*norms.scaled.shape, SIZE))
         scaled = norms.scaled[..., None]
         return ops.where(scaled > 0, entries * norms.unit[..., None] / scaled, 0.0)
 
-    def _lay_out(self, are_present: list[bool]) -> tuple[int, ...]:
-        """Number the picked entries from 1, with 0 in the places that have none."""
-        numbers, layout = itertools.count(1), list[int]()
-        for at, is_present in zip(self._positions, are_present, strict=True):
-            layout += [next(numbers) if is_present else 0 for _ in at]
-            layout += [] if self._is_global else [0] * (SIZE - len(at))
-        return (*layout, *[0] * (SIZE - len(layout)))
+
+@lru_cache(maxsize=16)
+def _layout(
+    counts: tuple[int, ...], are_present: tuple[bool, ...], is_global: bool
+) -> tuple[int, ...]:
+    """Number the picked entries from 1, with 0 in the places that have none."""
+    numbers, layout = itertools.count(1), list[int]()
+    for count, is_present in zip(counts, are_present, strict=True):
+        layout += [next(numbers) if is_present else 0 for _ in range(count)]
+        layout += [] if is_global else [0] * (SIZE - count)
+    return (*layout, *[0] * (SIZE - len(layout)))
 
 
 def _share(sizes: list[int]) -> list[int]:

@@ -8,12 +8,13 @@ import keras
 from keras_clipada._backends import internals, loss_scale, ops
 from keras_clipada._clipping.clippers import make_clipper
 from keras_clipada.optimizers import _config
+from keras_clipada.optimizers._guard import Guard, largest_square
 from keras_clipada.optimizers._loss_scale import LossScale
 from keras_clipada.optimizers._record import Record
 from keras_clipada.optimizers._setting import KerasClipping, Setting
 from keras_clipada.optimizers._skip_warning import SkipWarning
 from keras_clipada.optimizers._state import ClipperState, Counters
-from keras_clipada.optimizers._step import Step, largest_square
+from keras_clipada.optimizers._step import Step
 
 _Guarded = TypeVar("_Guarded", bound="GuardedOptimizer")
 
@@ -126,19 +127,25 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
         super().build(list(variables))
         known, setting = internals.model_variables(self), self._setting
         clipper = make_clipper(setting.made_level, setting.made_mode, known)
+        state = ClipperState(self, clipper.state_shapes())
         self._step = Step(
             runner=self._runner,
             variables=known,
             setting=setting,
             clipper=clipper,
-            state=ClipperState(self, clipper.state_shapes()),
+            state=state,
             record=self._record,
-            skip_nonfinite=self.skip_nonfinite,
-            skip_above=self._arguments.get("skip_above"),
+            guard=Guard(
+                self._runner,
+                state,
+                self._record,
+                self.skip_nonfinite,
+                self._arguments.get("skip_above"),
+                largest_square(known),
+            ),
             left_out=frozenset(
                 i for i, v in enumerate(known) if internals.is_overwritten(v)
             ),
-            largest_square=largest_square(known),
         )
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
