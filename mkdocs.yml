@@ -14,6 +14,7 @@ nav:
       - diagnostics.md
       - bad-rows.md
       - guarantees.md
+      - accelerators.md
   - Measurements:
       - speed.md
       - paper.md

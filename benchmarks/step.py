@@ -9,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -30,9 +31,9 @@ PARTS = {
     ),
     "bert": ("BERT's shapes beside ALBERT's, ms", [[]]),
     "many": ("1,000 small variables, ms", [[]]),
-    "first": (
+    "compiling": (
         "The first step on this many small variables, s",
-        [[name, count] for count in ("300", "1000", "3000") for name in _PAIRS],
+        [[name, count] for count in ("300", "1000", "3000") for name in _PAIRS] * 3,
     ),
     "memory": ("Peak memory on BERT's shapes, MB", [[name] for name in _PAIRS]),
     "sparse": ("256 sparse rows, ms", [[]]),
@@ -44,7 +45,7 @@ Results = dict[str, dict[str, list[float]]]
 
 
 def measure(part: str, backend: str) -> dict[str, list[float]]:
-    results = {}
+    results = defaultdict(list)
     for arguments in PARTS[part][1]:
         process = subprocess.run(
             [sys.executable, Path(__file__).parent / "step_parts.py", part, *arguments],
@@ -52,7 +53,8 @@ def measure(part: str, backend: str) -> dict[str, list[float]]:
             stdout=subprocess.PIPE,
             check=True,
         )
-        results |= json.loads(process.stdout.splitlines()[-1])
+        for name, values in json.loads(process.stdout.splitlines()[-1]).items():
+            results[name] += values
     return results
 
 

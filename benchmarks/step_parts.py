@@ -96,10 +96,12 @@ def bert() -> Results:
 
 
 def many(*names: str) -> Results:
-    return interleaved(steps_on("small", list(names or PAIRS)), 20)
+    steps = steps_on("small", list(names or PAIRS))
+    first = {f"{name}, first step": [1000 * seconds(s)] for name, s in steps.items()}
+    return interleaved(steps, 20) | first
 
 
-def first(name: str, count: str) -> Results:
+def compiling(name: str, count: str) -> Results:
     """Time the step that compiles, in a process that has compiled no other."""
     shapes = SHAPES["small"][:2] * (int(count) // 2)
     return {f"{name}, {count}": [seconds(CONTENDERS[name](shapes, draw(shapes)))]}
@@ -177,5 +179,5 @@ def fit(model: str) -> Results:
 
 if __name__ == "__main__":
     part, *arguments = sys.argv[1:]
-    applies = part != "sparse" or BACKEND == "tensorflow"
+    applies = {"sparse": "tensorflow", "compiling": "jax"}.get(part, BACKEND) == BACKEND
     print(json.dumps(globals()[part](*arguments) if applies else {}))

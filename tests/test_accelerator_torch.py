@@ -114,6 +114,15 @@ def test_a_nan_and_a_spike_follow_the_reference():
     assert_close(train(optimizer, weights, gradients), expected)
 
 
+@pytest.mark.parametrize("mode", reference.MODES)
+def test_a_missing_or_empty_gradient_leaves_the_others_their_own_norms(mode):
+    gradients = [None, np.zeros(0, "float32"), np.float32([3, 4]), np.float32([0.5])]
+    weights = [[0.0], np.zeros(0), [0.0, 0.0], [0.0]]
+    with pytest.warns(UserWarning, match="Gradients do not exist"):
+        actual = train(ClipSGD(1, clip_mode=mode), weights, [gradients])
+    assert_close(actual, [0, [], *(-c for c in reference.clip(gradients[2:], 1, mode))])
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_several_batches_give_the_result_of_one(monkeypatch, dtype):
     def weights():

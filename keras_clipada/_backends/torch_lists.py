@@ -44,7 +44,8 @@ class TorchLists(Lists):
     def sums_of_squares(
         self, values: Gradients, dtype: str, factor: Tensor | None = None
     ) -> Tensor:
-        present = _present(values)
+        filled = _without_empty(values)
+        present = _present(filled)
         if not _on_accelerator(present):
             return super().sums_of_squares(values, dtype, factor)
         if factor is None:
@@ -56,11 +57,10 @@ class TorchLists(Lists):
                 for norm in torch._foreach_norm(torch._foreach_mul(batch, factor))
             ]
         gap = self.ops.cast(0.0, dtype) if len(present) < len(values) else None
-        return torch.stack(_spread(norms, values, gap)).square()
+        return torch.stack(_spread(norms, filled, gap)).square()
 
     def exceeds(self, values: Gradients, bound: Operand) -> Tensor:
-        # An empty tensor has no largest entry.
-        filled = [g for g in _present(values) if g.numel()]
+        filled = _present(_without_empty(values))
         if not _on_accelerator(filled):
             return super().exceeds(values, bound)
         return (torch.stack(torch._foreach_norm(filled, torch.inf)) > bound).any()
@@ -119,6 +119,11 @@ class TorchLists(Lists):
 
 def _present(values: Iterable[Any]) -> list[Any]:
     return [x for x in values if x is not None]
+
+
+def _without_empty(values: Iterable[Any]) -> list[Any]:
+    """An empty tensor has no largest entry, so a kernel for norms can refuse it."""
+    return [x if x is not None and x.numel() else None for x in values]
 
 
 def _spread(results: Iterable[Any], values: Gradients, gap: Any = None) -> list[Any]:
