@@ -2,6 +2,7 @@
 
 import inspect
 from pathlib import Path
+from types import SimpleNamespace
 
 import keras
 import pytest
@@ -77,6 +78,14 @@ def test_apply_only_unscales_before_our_hook_and_only_counts_after_it():
     assert (optimizer.received, x.numpy(), optimizer.iterations.numpy()) == (4, 1, 1), (
         ADVICE
     )
+
+
+def test_keras_tells_whether_xla_is_allowed_from_a_list_of_layers_alone():
+    from keras.src.trainers.trainer import model_supports_jit
+
+    refusing = [SimpleNamespace(supports_jit=False)]
+    assert not model_supports_jit(SimpleNamespace(_flatten_layers=lambda: refusing))
+    assert model_supports_jit(SimpleNamespace(_flatten_layers=list)), ADVICE
 
 
 def test_these_names_are_used_in_the_backends_folder_only():
