@@ -40,8 +40,8 @@ test-all: .venv/has-dev
 test-device:
 	PYTHONPATH="$(CURDIR):$(PYTHONPATH)" $(PYTHON) benchmarks/device.py $(ARGS)
 
-# PyTorch compiles nothing, so it always runs every case.
-test-torch: override ONLY :=
+# PyTorch compiles nothing, so it always runs every case, if not on both paths.
+test-torch: override ONLY := $(if $(ONLY),and not second_path)
 
 test-jax test-torch: test-%: .venv/has-dev
 	KERAS_BACKEND=$* $(PYTEST) -m "not tutorial $(ONLY)"

@@ -50,7 +50,10 @@ def _fresh_keras():
     keras.config.set_dtype_policy("float32")
 
 
-@pytest.fixture(params=["as_found", pytest.param("gpu", marks=pytest.mark.exhaustive)])
+_REPEAT = [pytest.mark.exhaustive, pytest.mark.second_path]
+
+
+@pytest.fixture(params=["as_found", pytest.param("gpu", marks=_REPEAT)])
 def either_path(request, monkeypatch):
     """Run a test as it comes, and again on the path that the step takes on a GPU."""
     if request.param == "gpu":

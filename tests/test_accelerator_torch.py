@@ -9,6 +9,7 @@ import pytest
 import reference
 from accelerators import OPTIMIZERS, eventful, pretend
 from helpers import assert_close, make, module_needs, problem, train
+from test_contract import EVERY_MODE, arguments, check
 
 from keras_clipada import ClipAdam, ClipSGD, RelativeClipLevel
 from keras_clipada._backends import ops
@@ -107,6 +108,11 @@ def test_the_counts_would_notice_a_loop_over_the_variables():
     with Reads() as reads:
         assert all(torch.ones(3))
     assert reads.count == 3
+
+
+@pytest.mark.parametrize("case", EVERY_MODE, ids="-".join)
+def test_every_class_follows_the_paper(case):
+    check(case[0], arguments(*case, weight_decay=0.1))
 
 
 def test_a_nan_and_a_spike_follow_the_reference():
