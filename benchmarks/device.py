@@ -71,7 +71,7 @@ def main() -> None:
     print(f"\n| Step on {shapes} shapes | ms | {speedups} |\n|---|---|---|---|")
     for name, ms in medians.items():
         ratios = (f"{ms / medians[own]:.2f}" if name in peers else "" for own in OURS)
-        print(f"| {name} | {ms:.3g} | {' | '.join(ratios)} |")
+        print(f"| {name} | {ms:,.2f} | {' | '.join(ratios)} |")
     software = (
         f"Keras {keras.__version__}, {BACKEND} {import_module(BACKEND).__version__}"
     )
