@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Sequence
 from contextlib import nullcontext
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import keras
@@ -66,8 +66,7 @@ def some(x: torch.Tensor) -> Tensor:
 
 
 def indexer(x: torch.Tensor) -> Callable[[int], Tensor]:
-    entries = cache(x.unbind)
-    return lambda index: entries()[index]
+    return x.__getitem__
 
 
 def concatenate(parts: list[Tensor]) -> Tensor:

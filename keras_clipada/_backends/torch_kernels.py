@@ -15,6 +15,7 @@ from keras_clipada._backends.torch_pieces import (
     ACCELERATOR_BATCH,
     CPU_PIECE,
     batches,
+    clamped,
     is_sharded,
 )
 
@@ -163,9 +164,7 @@ def _update_slots(update: FusedUpdate, columns: _Piece, rates: list[float]) -> N
     x, g, m, s, *_ = columns
     c = _scaled(g, columns.factor)
     if update.clip.bound is not None:
-        bound = torch_host.number(update.clip.bound)
-        c = torch._foreach_clamp_max(c, bound)
-        torch._foreach_clamp_min_(c, -bound)
+        c = clamped(c, torch_host.number(update.clip.bound))
     if update.is_adam and update.epsilon:
         _adam(update, x, c, m, s, rates[0])
         return

@@ -18,6 +18,7 @@ from keras_clipada._backends.list_ops import Lists, Positions, Transform
 from keras_clipada._backends.torch_pieces import (
     ACCELERATOR_BATCH,
     batches,
+    clamped,
     is_sharded,
 )
 from keras_clipada._types import Gradients, Operand, Shape, Tensor, Variable
@@ -68,10 +69,7 @@ class TorchLists(Lists):
     def clip(self, values: Gradients, bound: Operand) -> Gradients:
         if not _on_accelerator(_present(values)):
             return super().clip(values, bound)
-        limit = torch_host.number(bound)
-        clipped = torch._foreach_clamp_max(_present(values), limit)
-        torch._foreach_clamp_min_(clipped, -limit)
-        return _spread(clipped, values)
+        return _spread(clamped(_present(values), torch_host.number(bound)), values)
 
     def multiplier(self, factors: Tensor) -> Transform:
         in_a_loop = super().multiplier(factors)

@@ -44,6 +44,13 @@ def batches(
         yield batch
 
 
+def clamped(tensors: list[Tensor], bound: float) -> list[Tensor]:
+    """Return copies in which no entry's size is above `bound`."""
+    copies = torch._foreach_clamp_max(tensors, bound)
+    torch._foreach_clamp_min_(copies, -bound)
+    return list(copies)
+
+
 def sum_of_squares(x: Tensor) -> Tensor:
     if not x.is_cpu or is_sharded(x):
         # CUDA's dot product refuses more than 2^31 entries.
