@@ -70,12 +70,13 @@ def test_a_checkpoint_of_the_plain_optimizer_loads_into_the_wrapper(
 def test_the_slots_are_in_a_file_once(tmp_path):
     def numbers(optimizer):
         built(optimizer).save(tmp_path / "model.keras")
-        sizes = []
+        items = []
         with zipfile.ZipFile(tmp_path / "model.keras") as archive:
             path = archive.extract("model.weights.h5", tmp_path)
         with h5py.File(path) as file:
-            file.visititems(lambda name, item: sizes.append(getattr(item, "size", 0)))
-        return sum(sizes)
+            file.visititems(lambda name, item: items.append((name, item)))
+            # The note of what the state means is text.
+            return sum(getattr(x, "size", 0) for n, x in items if "layout" not in n)
 
     optimizer = Clipped(Adam())
     scalars = len(optimizer.variables) - len(optimizer.inner_optimizer.variables)

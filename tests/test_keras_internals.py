@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import keras
 import pytest
+from helpers import built, reloaded
 
 import keras_clipada
 
@@ -50,6 +51,25 @@ class Plain(keras.optimizers.Optimizer):
         self.received = float(keras.ops.convert_to_numpy(grads[0]))
 
 
+CALLERS = set()
+
+
+@keras.saving.register_keras_serializable("tests")
+class Watched(keras.optimizers.SGD):
+    def note_callers(self):
+        CALLERS.update(frame.function for frame in inspect.stack(context=0))
+
+    def get_config(self):
+        self.note_callers()
+        return super().get_config()
+
+    @classmethod
+    def from_config(cls, config):
+        optimizer = cls(**config)
+        optimizer.note_callers()
+        return optimizer
+
+
 @pytest.mark.parametrize(("name", "arguments"), (METHODS | DROP_METHODS).items())
 def test_a_private_method_has_its_signature(name, arguments):
     owner = "Optimizer" if name in METHODS else "LossScaleOptimizer"
@@ -86,6 +106,13 @@ def test_keras_tells_whether_xla_is_allowed_from_a_list_of_layers_alone():
     refusing = [SimpleNamespace(supports_jit=False)]
     assert not model_supports_jit(SimpleNamespace(_flatten_layers=lambda: refusing))
     assert model_supports_jit(SimpleNamespace(_flatten_layers=list)), ADVICE
+
+
+@pytest.mark.parametrize("method", ["get_compile_config", "compile_from_config"])
+def test_a_model_saves_and_loads_its_optimizer_inside_these_methods(method, tmp_path):
+    CALLERS.clear()
+    reloaded(built(Watched()), tmp_path)
+    assert method in CALLERS, ADVICE
 
 
 def test_these_names_are_used_in_the_backends_folder_only():

@@ -8,19 +8,21 @@ import pytest
 import reference
 from helpers import (
     BACKEND,
+    KINDS,
     assert_close,
     count,
     fit,
     make,
     portable_but,
     problem,
+    sgd,
     small_model,
     stepper,
     train,
     values,
 )
 
-from keras_clipada import ClipAdam, ClipSGD
+from keras_clipada import ClipAdam, Clipped, ClipSGD
 
 pytestmark = pytest.mark.usefixtures("either_path")
 
@@ -118,3 +120,18 @@ def test_mixed_precision_clips_the_unscaled_gradient(policy):
     expected = weights()
     keras.config.set_dtype_policy(policy)
     assert_close(weights(), expected, 2e-3 if policy == "mixed_float16" else 1e-2)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_complex_variable_is_refused(kind):
+    z = keras.Variable(np.complex64(1 + 1j), dtype="complex64", name="phase")
+    with pytest.raises(ValueError, match=r"real variables only.*'phase'"):
+        sgd(kind, clip_level=None).build([z])
+
+
+@pytest.mark.parametrize(
+    "build", [ClipAdam, lambda **ema: Clipped(keras.optimizers.Adam(**ema))]
+)
+def test_an_average_in_half_precision_is_warned_of(build):
+    with pytest.warns(UserWarning, match="can stall.*'w' of type bfloat16"):
+        build(use_ema=True).build([keras.Variable(1.0, dtype="bfloat16", name="w")])

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import pickle
+import re
 import signal
 
 import keras
@@ -16,15 +17,16 @@ from helpers import (
     finish,
     fit,
     make,
+    once,
     reloaded,
-    small_data,
     small_model,
     start_python,
+    stepper,
     sweep,
     values,
 )
 
-from keras_clipada import ClipAdamW, Clipped, QuantileClipLevel, WarmupLinearDecay
+from keras_clipada import Clipped, QuantileClipLevel, WarmupLinearDecay
 
 # An epoch is four batches, so a window of three is saved half full.
 OPTIMIZERS = {
@@ -143,20 +145,30 @@ def test_numpy_arguments_round_trip(tmp_path):
     assert {name: config[name] for name in arguments} == arguments
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("is_built", [True, False])
-@pytest.mark.filterwarnings("ignore:Skipping variable loading")
-@pytest.mark.parametrize("is_wrapped", [False, True])
-def test_weight_decay_exclusions_are_kept(is_built, is_wrapped, tmp_path):
-    optimizer = (keras.optimizers.AdamW if is_wrapped else ClipAdamW)(
-        0.5, weight_decay=1.0
-    )
-    model = small_model(Clipped(optimizer) if is_wrapped else optimizer)
-    model.optimizer.exclude_from_weight_decay([model.get_layer("out").kernel], ["bias"])
-    if is_built:
-        model.optimizer.build(model.trainable_variables)
-    loaded = through_pickle(through_keras_file(model, None, tmp_path), None, tmp_path)
-    x, y = small_data()
-    fit(loaded, (x, y), batch_size=len(x), sample_weight=np.zeros(len(x)))
-    hidden_kernel, *excluded = values(model.weights)
-    assert_close(values(loaded.weights), [hidden_kernel / 2, *excluded])
+@pytest.mark.parametrize("steps", sweep([None, 2], lambda steps: steps == 2))
+@pytest.mark.portable
+def test_zeroed_slots_and_iterations_start_again_as_in_keras(steps):
+    x = keras.Variable(0.0)
+    optimizer = make("ClipAdam", 0.1, gradient_accumulation_steps=steps)
+    step = stepper(optimizer, [x], compiled=True)
+    for _ in range(40):
+        step([-0.5])
+    for variable in (x, *optimizer.variables):
+        if variable is x or re.search("momentum|accumulator|iteration", variable.name):
+            variable.assign(0)
+    for _ in range(10 * (steps or 1)):
+        step([1.0])
+    assert_close(values([x]), [-1.0], 1e-4)
+
+
+@once
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_state_of_the_start_can_be_put_back(name):
+    model, new = built(OPTIMIZERS[name]()), built(OPTIMIZERS[name]())
+    start = [np.array(v.numpy()) for v in model.optimizer.variables]
+    fit(model, epochs=3)
+    model.optimizer.set_weights(start)
+    model.set_weights(new.get_weights())
+    fit(model)
+    fit(new)
+    assert_close(everything(model), everything(new), 0)

@@ -1,20 +1,26 @@
 """The rest of Keras works with our optimizers as it does with its own."""
 
+import itertools
+
 import keras
 import numpy as np
 import pytest
 import reference
 from helpers import (
     BACKEND,
+    KINDS,
     assert_close,
     count,
     fit,
+    once,
     only_on,
     portable_but,
     problem,
+    sgd,
     small_data,
     small_model,
     stepper,
+    sweep,
     train,
     values,
 )
@@ -199,3 +205,51 @@ def test_an_error_in_a_train_step_reaches_the_user():
     model.get_layer("hidden").trainable = True
     with pytest.raises(ValueError, match="built with"):
         fit(model)
+
+
+@pytest.mark.filterwarnings("ignore:The model does not have any trainable weights")
+@pytest.mark.parametrize(
+    ("kind", "level", "mode"),
+    sweep(
+        itertools.product(KINDS, ["auto", 1.0], ["global", "variable"]),
+        lambda *case: case == ("own", "auto", "global"),
+    ),
+)
+def test_a_model_without_trainable_weights_fits_and_stays(kind, level, mode):
+    model = small_model()
+    model.trainable = False
+    model.compile(sgd(kind, clip_level=level, clip_mode=mode), "mse")
+    model.optimizer.build([])
+    fit(model)
+    assert_close(values(model.weights), values(small_model().weights), 0)
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.parametrize(
+    ("kind", "compiled"),
+    sweep(
+        itertools.product(KINDS, [False, True]),
+        lambda kind, compiled: compiled,
+        lambda kind, _: kind == "own",
+    ),
+)
+def test_a_sum_is_applied_though_the_last_batch_has_no_gradient_for_it(kind, compiled):
+    x, y = keras.Variable(0.0), keras.Variable(0.0)
+    x.constraint = lambda value: value + 10
+    optimizer = sgd(kind, gradient_accumulation_steps=2, clip_level=1)
+    step = stepper(optimizer, [x, y], compiled)
+    step([6.0, 2.0])
+    x.assign(0.0)
+    step([None, 6.0])
+    assert_close(values([x, y]), [10 - 0.6, -0.8])
+
+
+@once
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.parametrize("build", [ClipAdam, wrapped_adam])
+def test_a_variable_without_a_gradient_in_a_whole_window_stays(build):
+    optimizer = build(
+        0.1, global_clipnorm=9, weight_decay=1.0, gradient_accumulation_steps=2
+    )
+    gradients = [[None, 1.0, 1.0], [None, None, 1.0]]
+    assert_close(train(optimizer, [1.0] * 3, gradients), [1, 0.8, 0.8])

@@ -3,7 +3,8 @@
 Keras' own clipping hook runs before the sum over replicas, so it cannot be used.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -25,6 +26,23 @@ def finite_overwrites(gradients: Gradients, variables: Sequence[Variable]) -> Gr
         else g
         for g, v in zip(gradients, variables, strict=True)
     ]
+
+
+@dataclass
+class StoreView(Mapping[str, Any]):
+    """Some entries of a file. Each is read when it is needed, to save memory."""
+
+    store: Any
+    shown: list[str]
+
+    def __getitem__(self, key: str) -> Any:
+        return self.store[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shown)
+
+    def __len__(self) -> int:
+        return len(self.shown)
 
 
 class HookedOptimizer(keras.optimizers.Optimizer):

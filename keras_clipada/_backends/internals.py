@@ -6,7 +6,7 @@ lists them.
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 
@@ -58,6 +58,16 @@ def wide_dtype(values: Iterable[Any]) -> str:
     return "float64" if "float64" in map(dtype_of, values) else "float32"
 
 
+def check_real(variables: Iterable[Variable]) -> None:
+    for variable in variables:
+        if dtype_of(variable).startswith("complex"):
+            raise ValueError(
+                "keras-clipada works on real variables only: keep the real and the "
+                "imaginary part in a variable each. "
+                f"Received: {path(variable)!r} of type {dtype_of(variable)}"
+            )
+
+
 def is_overwritten(variable: Variable) -> bool:
     """Say whether its "gradient" is its next value, as for a float8 layer's scale."""
     return getattr(variable, "overwrite_with_gradient", False)
@@ -75,6 +85,24 @@ def batch_count(optimizer: Optimizer) -> Variable:
 
 def gradient_sums(optimizer: Optimizer) -> list[Variable]:
     return list(optimizer._accumulated_gradients)
+
+
+class OptionalState(NamedTuple):
+    """Whether an optimizer has variables for each of Keras' options."""
+
+    rate: bool
+    decay: bool
+    averages: bool
+    sums: bool
+
+
+def optional_state(optimizer: Optimizer) -> OptionalState:
+    return OptionalState(
+        isinstance(optimizer._learning_rate, keras.Variable),
+        isinstance(optimizer.weight_decay, keras.Variable),
+        hasattr(optimizer, "_model_variables_moving_average"),
+        hasattr(optimizer, "_accumulated_gradients"),
+    )
 
 
 def update_averages(optimizer: Optimizer) -> list[Variable | None]:
@@ -116,14 +144,15 @@ def plain_decay(optimizer: Optimizer) -> Iterator[None]:
 
 def exclusions(
     optimizer: Optimizer, candidates: Sequence[Variable]
-) -> tuple[list[str], list[Variable]]:
+) -> tuple[list[str], dict[int, Variable]]:
     """Return what `exclude_from_weight_decay` was given: patterns, and variables.
 
-    Keras keeps only keys for the variables, so they are looked for in `candidates`.
+    Keras keeps only keys for the variables, so they are looked for in `candidates`, and
+    come with their places there.
     """
     pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
     keys = getattr(optimizer, "_exclude_from_weight_decay", ())
-    listed = [v for v in candidates if optimizer._var_key(v) in keys]
+    listed = {i: v for i, v in enumerate(candidates) if optimizer._var_key(v) in keys}
     return [] if pattern is None else [pattern.pattern], listed
 
 
@@ -163,7 +192,7 @@ def settings(optimizer: Optimizer) -> Hashable:
         now if isinstance(now, float) else rate if callable(rate) else None,
         id(optimizer.weight_decay) if is_variable else None,
         *patterns,
-        *map(id, listed),
+        *listed,
     )
 
 

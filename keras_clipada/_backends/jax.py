@@ -44,8 +44,12 @@ def may_hold(condition: Tensor) -> bool:
     return True
 
 
-def indexer(x: Tensor) -> Callable[[int], Tensor]:
-    if not isinstance(x, jax.core.Tracer):
+def is_concrete(x: Tensor) -> bool:
+    return not isinstance(x, jax.core.Tracer)
+
+
+def indexer(x: Any) -> Callable[[int], Tensor]:
+    if is_concrete(x):
         return x.__getitem__
     # XLA cannot see positions that enter a branch from outside. Variables of one shape
     # then share a kernel, which more than halves the time to compile Adam.

@@ -4,7 +4,6 @@ It drops a non-finite batch without a word to its inner optimizer, and gives tha
 reference to itself.
 """
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -13,19 +12,6 @@ import keras
 from keras_clipada._types import Tensor
 
 LossScaleOptimizer: TypeAlias = keras.optimizers.LossScaleOptimizer
-
-
-def wrapper_being_made() -> LossScaleOptimizer | None:
-    """Return the `LossScaleOptimizer` whose constructor led to this call, if any.
-
-    That constructor clears its inner optimizer's `loss_scale_factor`.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code is LossScaleOptimizer.__init__.__code__:
-            return frame.f_locals["self"]
-        frame = frame.f_back
-    return None
 
 
 def drop_together(
@@ -56,3 +42,19 @@ def before_each_drop(wrapper: LossScaleOptimizer, action: Callable[[], None]) ->
 
     wrapper._stateful_handle_non_finite_grads = drop
     wrapper._stateless_handle_non_finite_grads = stateless_drop
+
+
+def load_inner_apart(wrapper: LossScaleOptimizer) -> None:
+    """Keep this one wrapper from loading its inner optimizer's variables unchecked.
+
+    Keras saves those twice, and gives the other copy to the inner optimizer itself.
+    """
+    load_all = wrapper.load_own_variables
+
+    def load(store: Any) -> None:
+        if len(store.keys()) != len(wrapper.variables):
+            return load_all(store)  # It warns, and loads nothing.
+        for position, variable in enumerate(wrapper._variables):
+            variable.assign(store[str(position)])
+
+    wrapper.load_own_variables = load

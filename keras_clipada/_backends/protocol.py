@@ -103,6 +103,9 @@ class Backend(Protocol):
     def may_hold(self, condition: Tensor, /) -> bool:
         """Return False only where it is false, and finding that out costs nothing."""
 
+    def is_concrete(self, x: Tensor, /) -> bool:
+        """Say whether Python can read `x`, which it cannot during a trace."""
+
     def cond(
         self,
         condition: Tensor,

@@ -53,6 +53,10 @@ def may_hold(condition: Tensor) -> bool:
     return True
 
 
+def is_concrete(x: Tensor) -> bool:
+    return tf.executing_eagerly()
+
+
 def indexer(x: Tensor) -> Callable[[int], Tensor]:
     entries = cache(lambda: tf.unstack(x))
     return lambda index: entries()[index]

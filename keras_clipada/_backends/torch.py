@@ -65,6 +65,10 @@ def some(x: torch.Tensor) -> Tensor:
     return gathered(x.any())
 
 
+def is_concrete(x: Tensor) -> bool:
+    return True
+
+
 def indexer(x: torch.Tensor) -> Callable[[int], Tensor]:
     return x.__getitem__
 

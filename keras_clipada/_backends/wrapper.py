@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_clipada._backends import internals, lists, ops
-from keras_clipada._backends.hooks import finite_overwrites
+from keras_clipada._backends.hooks import StoreView, finite_overwrites
 from keras_clipada._types import Gradients, Variable
 
 # In a file, the wrapper's own variables have keys that start with this.
@@ -84,6 +84,15 @@ class WrappingOptimizer(keras.optimizers.Optimizer):
         self._take_step(internals.in_build_order(self, unscaled, variables))
         self._iterations.assign_add(1)
 
+    def exclude_from_weight_decay(
+        self,
+        var_list: Sequence[Any] | None = None,
+        var_names: Sequence[str] | None = None,
+    ) -> None:
+        """Exclude variables from the decay of the inner optimizer, or of its groups."""
+        for group in internals.groups(self.inner_optimizer):
+            group.exclude_from_weight_decay(var_list, var_names)
+
     def scale_loss(self, loss: Any) -> Any:
         """Scale the loss as the inner optimizer does."""
         return self.inner_optimizer.scale_loss(loss)
@@ -124,7 +133,7 @@ class WrappingOptimizer(keras.optimizers.Optimizer):
         keys = list(store.keys())
         ours = {key for key in keys if key.startswith(_OWN_KEY)}
         self.inner_optimizer.load_own_variables(
-            {key: store[key] for key in keys if key not in ours}
+            StoreView(store, [key for key in keys if key not in ours])
         )
         own = self._own_variables()
         if not ours:

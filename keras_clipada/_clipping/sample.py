@@ -50,7 +50,7 @@ def _layout(
 
 def _share(sizes: list[int]) -> list[int]:
     """Share `SIZE` entries evenly among variables from all over the model."""
-    chosen = sorted({i * len(sizes) // SIZE for i in range(SIZE)})
+    chosen = sorted({i * len(sizes) // SIZE for i in range(SIZE) if sizes})
     counts, left = [0] * len(sizes), SIZE
     for served, index in enumerate(sorted(chosen, key=sizes.__getitem__)):
         counts[index] = min(sizes[index], left // (len(chosen) - served))

@@ -5,10 +5,13 @@ from typing import Any, TypeVar
 
 import keras
 
-from keras_clipada._backends import internals, loss_scale, ops
+from keras_clipada._backends import callers, internals, loss_scale, ops
 from keras_clipada._clipping.clippers import make_clipper
 from keras_clipada.optimizers import _config
+from keras_clipada.optimizers._averages import warn_of_coarse_averages
+from keras_clipada.optimizers._exclusions import Exclusions
 from keras_clipada.optimizers._guard import Guard, largest_square
+from keras_clipada.optimizers._layout import Layout
 from keras_clipada.optimizers._loss_scale import LossScale
 from keras_clipada.optimizers._record import Record
 from keras_clipada.optimizers._setting import KerasClipping, Setting
@@ -83,6 +86,7 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
         # A level that is a variable becomes part of the optimizer's state here.
         self._arguments = arguments
         self._skip_warning = SkipWarning()
+        self._exclusions = Exclusions()
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Keras adds an assigned variable to the state, but never takes one out.
@@ -90,7 +94,7 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
             internals.forget_variable(self, self.weight_decay)
         super().__setattr__(name, value)
         if name == "loss_scale_factor" and hasattr(self, "_arguments"):
-            self._join(loss_scale.wrapper_being_made())
+            self._join(callers.wrapper_being_made())
 
     @property
     def grad_norm(self) -> keras.Variable:
@@ -124,7 +128,11 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
 
     def build(self, variables: Sequence[Any]) -> None:
         """Create the optimizer's state for `variables`."""
-        super().build(list(variables))
+        variables = list(variables)
+        internals.check_real(variables)
+        self._exclusions.restore(self, variables)
+        super().build(variables)
+        warn_of_coarse_averages(self)
         known, setting = internals.model_variables(self), self._setting
         clipper = make_clipper(setting.made_level, setting.made_mode, known)
         state = ClipperState(self, clipper.state_shapes())
@@ -148,6 +156,30 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
             ),
         )
 
+    def exclude_from_weight_decay(
+        self,
+        var_list: Sequence[Any] | None = None,
+        var_names: Sequence[str] | None = None,
+    ) -> None:
+        """Exclude variables from weight decay, as in Keras. The choice is saved.
+
+        Args:
+            var_list: The variables to exclude.
+            var_names: Patterns. A variable is excluded if its name contains one.
+        """
+        listed = list(var_list or ())
+        super().exclude_from_weight_decay(listed, var_names)
+        self._exclusions = Exclusions(listed)
+
+    def save_own_variables(self, store: Any) -> None:
+        """Save the state, with a note of what it means."""
+        super().save_own_variables(store)
+        self._layout().save(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        """Load the state, or warn if it is that of another kind of optimizer."""
+        self._layout().load(store, super().load_own_variables)
+
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Finish training, and warn if updates were skipped. `fit` calls this.
 
@@ -162,6 +194,9 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
         skipped = int(self.skipped_steps.numpy())
         self._skip_warning.end_fit(type(self).__name__, skipped, skips_spikes(self))
 
+    def _layout(self) -> Layout:
+        raise NotImplementedError
+
     def _end_build(self) -> None:
         """Add the variables that come after a subclass's."""
         if self.track_variables:
@@ -171,6 +206,7 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
     def _join(self, wrapper: loss_scale.LossScaleOptimizer | None) -> None:
         if wrapper is None:
             return
+        loss_scale.load_inner_apart(wrapper)
         loss_scale.drop_together(wrapper, self._runner.all_agree)
         if self.skip_nonfinite:
             note_drop = LossScale(wrapper, self._record).note_drop

@@ -1,7 +1,7 @@
 """The paper's rule, applied to the optimizer's variables one at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -33,11 +33,12 @@ class Shared:
 class Descent:
     """Works out what is shared, moves each variable, and then stores a shared S.
 
-    Storing it last is what delays a shared b.
+    Storing it last is what delays a shared b. `done` gives the number of updates that
+    are in the slots.
     """
 
     def __init__(
-        self, rule: Rule, state: RuleState, weights: Weights, updates: Variable
+        self, rule: Rule, state: RuleState, weights: Weights, done: Callable[[], Tensor]
     ) -> None:
         self.rule, self.state, self.weights = rule, state, weights
         # Where a row without a gradient stays as it is, in the variable and its slots.
@@ -46,12 +47,12 @@ class Descent:
             for index, slots in enumerate(state.slots)
             if slots.m is None and slots.master is None and not rule.forget
         }
-        self._updates = updates
+        self._done = done
         self._current: Shared | None = None
 
     def prepare(self, values: Gradients, clipping: Clipping, rate: Tensor) -> Shared:
         rule, state = self.rule, self.state
-        now = rule.coefficients(self._read(self._updates), rate)
+        now = rule.coefficients(ops.cast(self._done(), state.dtype), rate)
         if state.shared_s is None:
             return Shared(now, now.correction, None)
         s = ops.read(state.shared_s)

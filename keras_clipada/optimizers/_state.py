@@ -123,3 +123,10 @@ class RuleState:
 
 def arithmetic_dtype(optimizer: keras.optimizers.Optimizer) -> str:
     return internals.wide_dtype(internals.model_variables(optimizer))
+
+
+def iterations(optimizer: keras.optimizers.Optimizer) -> Tensor:
+    """Return Keras' `iterations`: the whole windows of accumulation so far."""
+    batches = ops.read(internals.batch_count(optimizer))
+    steps = optimizer.gradient_accumulation_steps
+    return batches // steps if steps else batches

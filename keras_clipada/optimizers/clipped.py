@@ -1,7 +1,6 @@
 """Any Keras optimizer behind our clipping, skipping and monitor."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, Unpack
 
 import keras
@@ -19,8 +18,9 @@ from keras_clipada.optimizers._arguments import (
     own_arguments,
 )
 from keras_clipada.optimizers._common import GuardedOptimizer
-from keras_clipada.optimizers._exclusions import EXCLUSIONS_KEY, Exclusions
+from keras_clipada.optimizers._exclusions import EXCLUSIONS_KEY
 from keras_clipada.optimizers._inner import Inner, InnerUpdater
+from keras_clipada.optimizers._layout import Layout, inner_layout
 from keras_clipada.optimizers._windows import InnerWindow, single_batch
 from keras_clipada.optimizers._wrappable import check_wrappable
 
@@ -87,8 +87,6 @@ class Clipped(GuardedOptimizer, WrappingOptimizer):
             ours, learning_rate=lambda: inner_optimizer.learning_rate, **options
         )
         self.inner_optimizer = inner_optimizer
-        # For each group, what a file or a call has excluded before the build.
-        self._exclusions: dict[int, Exclusions] = {}
         if inner_optimizer.built:
             self.build(internals.model_variables(inner_optimizer))
             self._count_on_from_inner()
@@ -97,38 +95,16 @@ class Clipped(GuardedOptimizer, WrappingOptimizer):
         """Create the state for `variables`, unless the inner optimizer has its own."""
         if self.built:
             return
-        for number, group in enumerate(internals.groups(self.inner_optimizer)):
-            self._exclusions.get(number, Exclusions()).restore(group, variables)
         super().build(variables)
         # A `MultiOptimizer` that is given a function finds its groups only now.
         check_wrappable(self.inner_optimizer)
         self._end_build()
 
-    def exclude_from_weight_decay(
-        self,
-        var_list: Sequence[Any] | None = None,
-        var_names: Sequence[str] | None = None,
-    ) -> None:
-        """Exclude variables from the inner optimizer's decay. The choice is saved.
-
-        Args:
-            var_list: The variables to exclude.
-            var_names: Patterns. A variable is excluded if its name contains one.
-        """
-        for number, group in enumerate(internals.groups(self.inner_optimizer)):
-            group.exclude_from_weight_decay(var_list, var_names)
-            self._exclusions[number] = Exclusions(variables=list(var_list or ()))
-
     def get_config(self) -> dict[str, Any]:
         """Return the arguments, for saving."""
         inner = internals.serialize(self.inner_optimizer)
         config = {"name": self.name, "inner_optimizer": inner} | self._saved_arguments()
-        position = partial(internals.index, self) if self.built else None
-        exclusions = [
-            self._exclusions.get(number, Exclusions()).of(group).get_config(position)
-            for number, group in enumerate(internals.groups(self.inner_optimizer))
-        ]
-        if any(any(each.values()) for each in exclusions):
+        if exclusions := self._exclusions.save(self):
             config[EXCLUSIONS_KEY] = exclusions
         return config
 
@@ -143,14 +119,11 @@ class Clipped(GuardedOptimizer, WrappingOptimizer):
             config.pop("inner_optimizer"), custom_objects
         )
         optimizer = cls._load(lambda own: cls(inner, **own), config, custom_objects)
-        for number, (group, each) in enumerate(
-            zip(internals.groups(inner), exclusions, strict=False)
-        ):
-            group.exclude_from_weight_decay(var_names=each["var_names"])
-            optimizer._exclusions[number] = Exclusions(
-                list(each["var_names"]), saved=list(each["saved"])
-            )
+        optimizer._exclusions.load(optimizer, exclusions)
         return optimizer
+
+    def _layout(self) -> Layout:
+        return inner_layout(self.inner_optimizer)
 
     def _take_step(self, gradients: Gradients) -> None:
         inner = Inner(self.inner_optimizer, self._runner, self._step.left_out)

@@ -2,14 +2,12 @@
 
 import posixpath
 import re
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
 
 from keras_clipada import _checks
-from keras_clipada._backends import internals
 from keras_clipada._types import Variable
 
 
@@ -92,31 +90,3 @@ def _pattern(layer: keras.Layer, all_paths: Iterable[str]) -> str:
     if layer.name in folder.split("/") and inside == set(paths):
         return "^" + re.escape(folder)
     return f"^({'|'.join(map(re.escape, paths))})$"
-
-
-def resolve(
-    multipliers: Mapping[str, float], variables: Sequence[Variable], is_loaded: bool
-) -> list[float]:
-    """Return the factor of each variable: that of the first pattern in its path.
-
-    A pattern without a match is an error, except in a file: that must still open.
-    """
-    paths = [internals.path(variable) for variable in variables]
-    factors: dict[str, float] = {}
-    unmatched = []
-    for pattern, factor in multipliers.items():
-        matches = list(filter(re.compile(pattern).search, paths))
-        factors = dict.fromkeys(matches, factor) | factors
-        if not matches:
-            unmatched.append(pattern)
-    if unmatched:
-        examples = ", ".join(dict.fromkeys(map(repr, paths[:2] + paths[-2:])))
-        message = (
-            "Each pattern in `learning_rate_multipliers` must match the path of a "
-            f"trainable variable. Paths here look like {examples}. "
-            f"Received: no match for {', '.join(map(repr, unmatched))}"
-        )
-        if not is_loaded:
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=2)
-    return [factors.get(path, 1.0) for path in paths]

@@ -1,0 +1,127 @@
+"""An exclusion from weight decay stays with its variable."""
+
+import pickle
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from helpers import KINDS, fit, once, reloaded, small_data, small_model, sweep, values
+
+from keras_clipada import ClipAdamW, Clipped
+
+pytestmark = pytest.mark.filterwarnings("ignore:Skipping variable loading")
+each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def decaying(kind, **options):
+    if kind == "own":
+        return ClipAdamW(0.5, weight_decay=1.0, **options)
+    return Clipped(keras.optimizers.AdamW(0.5, weight_decay=1.0))
+
+
+def factors(model):
+    """Return what a step with a gradient of 0 multiplies each weight by."""
+    model.set_weights([np.ones(tuple(w.shape)) for w in model.weights])
+    x, y = small_data()
+    fit(model, (x, y), batch_size=len(x), sample_weight=np.zeros(len(x)))
+    return [round(w.mean(), 5) for w in values(model.weights)]
+
+
+@keras.saving.register_keras_serializable("tests")
+class TwoParts(keras.Model):
+    """Its paths end alike. Without `names`, Keras picks new ones at each loading."""
+
+    def __init__(self, names=(None,) * 3, **options):
+        super().__init__(**options)
+        self.names = names
+        self.encoder, self.decoder = (
+            keras.Sequential([keras.layers.Dense(3, name=names[2])], name=name)
+            for name in names[:2]
+        )
+
+    def call(self, x):
+        return self.decoder(self.encoder(x))
+
+    def get_config(self):
+        return super().get_config() | {"names": self.names}
+
+
+def two_parts(optimizer, *names):
+    model = TwoParts(*names)
+    model(np.zeros((1, 3)))
+    model.compile(optimizer, "mse")
+    return model
+
+
+@pytest.mark.exhaustive
+@each_kind
+@pytest.mark.parametrize("is_built", [True, False])
+def test_variables_and_patterns_are_saved(kind, is_built, tmp_path):
+    model = small_model(decaying(kind))
+    model.optimizer.exclude_from_weight_decay([model.get_layer("out").kernel], ["bias"])
+    if is_built:
+        model.optimizer.build(model.trainable_variables)
+    loaded = pickle.loads(pickle.dumps(reloaded(model, tmp_path)))
+    assert factors(loaded) == [0.5, 1, 1, 1]
+
+
+@pytest.mark.parametrize("kind", sweep(KINDS, lambda kind: kind == "own"))
+@pytest.mark.portable
+def test_freezing_a_layer_moves_no_exclusion(kind, tmp_path):
+    model = small_model(decaying(kind))
+    hidden, out = model.layers
+    model.optimizer.exclude_from_weight_decay([hidden.bias, out.kernel])
+    model.optimizer.build(model.trainable_variables)
+    hidden.trainable = False
+    assert factors(reloaded(model, tmp_path)) == [1, 1, 1, 0.5]
+
+
+@once
+def test_freezing_a_layer_moves_no_multiplier(tmp_path):
+    model = small_model(decaying("own", learning_rate_multipliers={"hidden": 0}))
+    model.optimizer.build(model.trainable_variables)
+    model.get_layer("hidden").trainable = False
+    assert factors(reloaded(model, tmp_path)) == [1, 1, 0.5, 0.5]
+
+
+@once
+@each_kind
+@pytest.mark.parametrize("names", [("encoder", "decoder", "dense"), (None,) * 3])
+def test_only_the_one_variable_is_excluded_whatever_its_path(kind, names, tmp_path):
+    model = two_parts(decaying(kind), names)
+    model.optimizer.exclude_from_weight_decay(model.encoder.weights[:1])
+    assert factors(reloaded(model, tmp_path)) == [1, 0.5, 0.5, 0.5]
+
+
+@once
+@each_kind
+def test_a_config_finds_the_variable_in_another_model_by_its_path(kind):
+    names = "encoder", "decoder", "dense"
+    first = two_parts(decaying(kind), names)
+    first.optimizer.exclude_from_weight_decay(first.encoder.weights[:1])
+    config = keras.optimizers.serialize(first.optimizer)
+    second = two_parts(keras.optimizers.deserialize(config), names)
+    assert factors(second) == [1, 0.5, 0.5, 0.5]
+    with pytest.warns(UserWarning, match="dense/kernel.* fits 0 of the variables"):
+        assert factors(small_model(keras.optimizers.deserialize(config))) == [0.5] * 4
+
+
+@pytest.mark.parametrize("kind", sweep(KINDS, lambda kind: kind == "own"))
+def test_an_exclusion_after_a_fit_holds_after_compiling_again(kind):
+    def run(optimizer):
+        model = small_model(optimizer)
+        factors(model)
+        optimizer.exclude_from_weight_decay(var_names=["bias"])
+        model.compile(optimizer, "mse")
+        return factors(model)
+
+    assert run(decaying(kind)) == [0.5, 1, 0.5, 1]
+
+
+@once
+@each_kind
+@pytest.mark.parametrize("moment", ["built", "unbuilt"])
+def test_the_exclusions_in_an_earlier_release_s_file_hold(kind, moment):
+    path = Path(__file__).parent / "saved" / f"excluded-{kind}-{moment}.keras"
+    assert factors(keras.saving.load_model(path)) == [0.5, 0.5, 1, 0.5]
