@@ -1,9 +1,21 @@
 """`gradient_noise`, against the closed form for least squares."""
 
+import itertools
+
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close, fit, native_batches, small_data, small_model, values
+import replicas
+from helpers import (
+    assert_close,
+    fit,
+    native_batches,
+    once,
+    only_on,
+    small_data,
+    small_model,
+    values,
+)
 
 from keras_clipada import ClipAdam, gradient_noise
 
@@ -75,6 +87,59 @@ def test_a_shuffled_data_set_gives_as_many_samples_as_asked():
     )
 
 
+class Reordered(Indexed):
+    """Each epoch has the same batches in a new order, and starts with the short one."""
+
+    def on_epoch_begin(self):
+        self.order = [6, *np.random.permutation(6)]
+
+    def __getitem__(self, index):
+        return BATCHES[self.order[index]]
+
+
+@pytest.mark.portable
+def test_reordered_batches_of_the_usual_size_count_once_and_the_report_says_so():
+    with pytest.warns(UserWarning, match="6 samples and not 1000"):
+        report = measure(least_squares(), Reordered(), samples=1000)
+    means = ROW_GRADIENTS[:48].reshape(6, 8, 3).mean(axis=1)
+    assert_close(sorted(report.norms), sorted(np.linalg.norm(means - FULL, axis=1)))
+    assert "6 batches of 8" in str(report)
+    assert "repeats do not count" in report._repr_html_()
+
+
+@once
+def test_few_rows_give_each_batch_that_they_can_make_once():
+    with pytest.warns(UserWarning, match="10 samples and not 50"):
+        report = measure(least_squares(), X[:5], Y[:5], batch_size=2, samples=50)
+    assert len(set(report.norms)) == 10
+
+
+@only_on("torch")
+def test_an_endless_loader_is_read_to_its_length():
+    from torch.utils import data
+
+    class Endless(data.IterableDataset):
+        def __len__(self):
+            return len(BATCHES)
+
+        def __iter__(self):
+            return itertools.cycle(BATCHES)
+
+    loader = data.DataLoader(Endless(), batch_size=None)
+    report = measure(least_squares(), loader, samples=6)
+    assert report.full_norm == pytest.approx(np.linalg.norm(FULL), rel=1e-5)
+    with pytest.raises(ValueError, match="not `iter` of it"):
+        measure(least_squares(), iter(loader))
+
+
+@only_on("tensorflow")
+def test_inside_a_strategy_s_scope_the_result_is_that_of_one_device():
+    with replicas.mirrored().scope():
+        report = measure(least_squares(), X, Y, batch_size=1, samples=50)
+    distances = np.linalg.norm(ROW_GRADIENTS - FULL, axis=1)
+    assert_close(sorted(report.norms), sorted(distances))
+
+
 def test_the_model_is_left_as_it_was():
     layers = keras.layers
     inputs = keras.Input((3,), dtype="int32")
@@ -106,7 +171,8 @@ def test_the_report_prints_displays_and_plots(capsys):
         ((X, Y), {"batch_size": 50}, "`batch_size`"),
         ((X, Y), {"samples": 0}, "`samples`"),
         ((X, Y * np.nan), {}, "not finite"),
-        ((iter(BATCHES),), {}, "length is known"),
+        ((iter(BATCHES),), {}, "an iterator only works once"),
+        ((X[:3], Y[:3]), {"batch_size": 1}, "needs 4 samples"),
         ((Indexed(), Y), {}, "its own targets"),
         ((Indexed(),), {"batch_size": 4}, "data set's own batches"),
     ],

@@ -1,6 +1,7 @@
 """A model on TensorFlow: its gradients, and its train step."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import keras
@@ -29,9 +30,18 @@ def _gradient(model: keras.Model, x: Any, y: Any, sample_weight: Any) -> list[Te
 def _traced(
     model: keras.Model, function: Callable[..., Any], **options: Any
 ) -> Callable[..., Any]:
-    if model.run_eagerly:
+    if not model.run_eagerly:
+        function = tf.function(function, reduce_retracing=True, **options)
+    if not tf.distribute.has_strategy():
         return function
-    return tf.function(function, reduce_retracing=True, **options)
+
+    def outside_the_scope(*args: Any) -> Any:
+        # A strategy's scope holds for one thread, and TensorFlow has no call to leave
+        # it. Outside, variables read as their first copy, and the loss is not divided.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(function, *args).result()
+
+    return outside_the_scope
 
 
 def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_clipada._backends import models, ops
+from keras_clipada._backends import internals, models, ops
 from keras_clipada._types import Tensor
 from keras_clipada.diagnostics._minibatches import Source
 
@@ -58,6 +58,7 @@ def measuring(model: keras.Model, source: Source) -> Iterator[None]:
         model.compute_loss(x, y, model(x, training=False), sample_weight)
     if not model.trainable_variables:
         raise ValueError("`model` has no trainable variables, so it has no gradient.")
+    internals.check_real(model.trainable_variables)
     with _state_kept(model):
         yield
 

@@ -1,6 +1,8 @@
 """Arrays and data sets, as one pass over all rows and as a stream of random batches."""
 
+import collections
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -28,13 +30,16 @@ class Batch(NamedTuple):
     def take(self, rows: Any) -> "Batch":
         return _map(lambda array: _narrowed(array[rows]), self)
 
-    def content(self) -> list[bytes]:
-        return [a.tobytes() for a in keras.tree.flatten(self.x)]
+    def row_hashes(self) -> list[int]:
+        """Return a number for each row, which is the same for equal rows."""
+        arrays = [a for a in keras.tree.flatten(tuple(self)) if np.ndim(a)]
+        # The bytes of an array of objects are only their addresses.
+        arrays = [a.astype(bytes) if a.dtype == object else a for a in arrays]
+        columns = (map(np.ndarray.tobytes, a[:, None]) for a in arrays)
+        return list(map(hash, zip(*columns, strict=False)))
 
 
 class Source(Protocol):
-    batch_size: int
-
     def __len__(self) -> int:
         """Return the number of batches in `everything`."""
 
@@ -42,7 +47,7 @@ class Source(Protocol):
         """Yield each row once, in any order."""
 
     def draws(self) -> Iterator[Batch]:
-        """Yield random batches of `batch_size` rows."""
+        """Yield random batches of one size, until there are no new ones."""
 
 
 def minibatches(
@@ -58,7 +63,7 @@ def minibatches(
             f"brings its own targets. Received: x of type {type(x).__name__}"
         )
     source = DataSet(x)
-    if batch_size not in (None, source.batch_size):
+    if batch_size is not None and batch_size != source.batch_size:
         expected = f"left out, or {source.batch_size} like the data set's own batches"
         raise _checks.rejected("batch_size", expected, batch_size)
     return source
@@ -78,7 +83,7 @@ def _narrowed(array: np.ndarray) -> np.ndarray:
 
 
 class Arrays:
-    """Each batch is drawn afresh, with no row twice."""
+    """Each batch is drawn afresh, with no row twice. None is drawn again."""
 
     def __init__(self, data: Batch, batch_size: int, seed: int) -> None:
         y = data.y
@@ -112,16 +117,28 @@ class Arrays:
             yield self._data.take(slice(start, start + self.batch_size))
 
     def draws(self) -> Iterator[Batch]:
-        while True:
-            yield self._data.take(
-                self._rng.choice(self._rows, self.batch_size, replace=False)
-            )
+        # Past 16, there are more ways to choose than can ever be measured.
+        ways = math.comb(
+            self._rows, min(self.batch_size, self._rows - self.batch_size, 16)
+        )
+        seen: set[int] = set()
+        while len(seen) < ways:
+            rows = self._rng.choice(self._rows, self.batch_size, replace=False)
+            if (key := hash(np.sort(rows).tobytes())) not in seen:
+                seen.add(key)
+                yield self._data.take(rows)
 
 
 class DataSet:
-    """The batches are the data set's own. They end when a pass repeats the last."""
+    """The batches are the data set's own. They end when a pass brings no new one."""
 
     def __init__(self, data: Any) -> None:
+        if isinstance(data, Iterator):
+            raise ValueError(
+                "`x` is read several times, and an iterator only works once. Pass the "
+                "data set itself, whose length is known, and not `iter` of it. "
+                f"Received: {type(data).__name__}"
+            )
         try:
             self._length = len(data)
         except TypeError as error:
@@ -132,11 +149,19 @@ class DataSet:
         if not self._length:
             raise ValueError("`x` must have at least one batch. Received: 0 batches")
         self._data = data
-        self._first = next(self.everything())
-        self.batch_size = self._first.size
+        self._is_indexed = isinstance(data, keras.utils.PyDataset)
+        self._sizes = collections.Counter[int]()
+        if self._is_indexed:
+            data.on_epoch_begin()
 
     def __len__(self) -> int:
         return self._length
+
+    @property
+    def batch_size(self) -> int:
+        """The usual size: a short batch can come anywhere. It needs one whole pass."""
+        sizes = self._sizes or collections.Counter(b.size for b in self.everything())
+        return max(sizes, key=lambda size: (sizes[size], size))
 
     def check_noisy(self) -> None:
         if self._length < 2:
@@ -145,26 +170,38 @@ class DataSet:
             )
 
     def changes(self) -> bool:
-        """Say whether a new pass starts with other rows than the first did."""
-        return next(self.everything()).content() != self._first.content()
+        """Say whether two passes start with different rows."""
+        first, second = (next(self.everything()).row_hashes() for _ in range(2))
+        return first != second
 
     def everything(self) -> Iterator[Batch]:
-        data = self._data
-        is_indexed = isinstance(data, keras.utils.PyDataset)
-        for item in map(data.__getitem__, range(len(self))) if is_indexed else data:
+        data, sizes = self._data, collections.Counter[int]()
+        items = map(data.__getitem__, itertools.count()) if self._is_indexed else data
+        # A data set that repeats for ever can still have the length of an epoch.
+        for item in itertools.islice(items, len(self)):
             parts = tuple(item) if isinstance(item, list) else item
             batch = Batch(*keras.utils.unpack_x_y_sample_weight(parts))
+            sizes[batch.size] += 1
             yield _map(lambda value: _narrowed(_to_numpy(value)), batch)
+        if not sizes:
+            raise ValueError(
+                "`x` is read several times, so each pass over it must start again. "
+                f"Received: a pass with none of its {len(self)} batches"
+            )
+        self._sizes = sizes
 
     def draws(self) -> Iterator[Batch]:
-        previous = None
+        size, earlier = self.batch_size, set[int]()
         while True:
-            batches = (b for b in self.everything() if b.size == self.batch_size)
-            opening = list(itertools.islice(batches, 3))
-            content = [batch.content() for batch in opening]
-            if content == previous:
+            # Equal batches within one pass are different rows that look alike.
+            new = set()
+            for batch in (b for b in self.everything() if b.size == size):
+                if (key := hash(tuple(sorted(batch.row_hashes())))) not in earlier:
+                    new.add(key)
+                    yield batch
+            if not new:
                 return
-            previous = content
-            yield from itertools.chain(opening, batches)
-            if isinstance(self._data, keras.utils.PyDataset):
+            earlier |= new
+            if self._is_indexed:
                 self._data.on_epoch_end()
+                self._data.on_epoch_begin()

@@ -11,7 +11,7 @@ from keras_clipada import _checks
 from keras_clipada.diagnostics import plots
 from keras_clipada.diagnostics._gradients import check_compiled, noise_norms
 from keras_clipada.diagnostics._minibatches import minibatches
-from keras_clipada.diagnostics.tails import TailMetrics, tail_metrics
+from keras_clipada.diagnostics.tails import FEWEST_VALUES, TailMetrics, tail_metrics
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -29,6 +29,7 @@ class NoiseReport:
     full_norm: float
     batch_size: int
     tails: TailMetrics
+    _shortfall: str = ""
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the histogram against a normal curve, and return the Matplotlib axes."""
@@ -38,8 +39,8 @@ class NoiseReport:
         return (
             f"Gradient noise in {len(self.norms):,} batches of {self.batch_size}: "
             f"median {np.median(self.norms):.3g}, largest {self.norms.max():.3g}. "
-            f"Full gradient: {self.full_norm:.3g}."
-        )
+            f"Full gradient: {self.full_norm:.3g}. {self._shortfall}"
+        ).strip()
 
     def __repr__(self) -> str:
         return f"{self._summary()}\n{self.tails}"
@@ -69,11 +70,13 @@ def gradient_noise(
         model: A compiled model, whose loss is a mean over rows.
         x: An array, a list or dict of arrays, or a data set of `(x, y)` or
             `(x, y, sample_weight)` batches that has a length: `tf.data.Dataset`,
-            `DataLoader` or `PyDataset`. A data set's own batches are the samples, so
-            it should shuffle; if it does not, there is only one pass of them.
+            `DataLoader` or `PyDataset`. A data set's own batches are the samples,
+            those of its usual size. So it should shuffle its rows before it batches
+            them: otherwise there is only one pass of samples.
         y: The targets, if `x` is arrays.
         batch_size: The rows in a batch: 32 for arrays, unless given.
-        samples: The number of batches to measure.
+        samples: The number of batches to measure. A batch that comes again is left
+            out, and the report says so if that leaves fewer.
         seed: Picks the batches from arrays.
         verbose: Whether to show a progress bar.
 
@@ -88,16 +91,19 @@ def gradient_noise(
         (50,)
     """
     check_compiled(model)
-    samples = _checks.integer("samples", samples, 4)
+    samples = _checks.integer("samples", samples, FEWEST_VALUES)
     source = minibatches(x, y, batch_size, _checks.integer("seed", seed, 0))
     source.check_noisy()
     norms, full_norm = noise_norms(model, source, samples, verbose)
+    shortfall = ""
     if len(norms) < samples:
-        warnings.warn(
-            f"The data set repeats its batches, so there are {len(norms)} samples and "
-            f"not {samples}. Shuffle it on each pass, or pass arrays.",
-            stacklevel=2,
+        shortfall = (
+            f"The batches repeat, and repeats do not count, so there are {len(norms)} "
+            f"samples and not {samples}. For more, pass arrays with more rows, or a "
+            "data set that shuffles its rows before it batches them."
         )
-    return NoiseReport(
-        np.array(norms), full_norm, source.batch_size, tail_metrics(norms)
-    )
+        if len(norms) < FEWEST_VALUES:
+            raise ValueError(f"A report needs {FEWEST_VALUES} samples. {shortfall}")
+        warnings.warn(shortfall, stacklevel=2)
+    tails = tail_metrics(norms)
+    return NoiseReport(np.array(norms), full_norm, source.batch_size, tails, shortfall)

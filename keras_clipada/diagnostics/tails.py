@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 _MILD, _EXTREME = 1.5, 3.0
-_FEWEST_VALUES = 4
+FEWEST_VALUES = 4
 _DRAWS = 20_000
 _NORMAL = NormalDist()
 
@@ -99,9 +99,9 @@ def tail_metrics(values: Any) -> TailMetrics:
         854
     """
     x = np.asarray(values, "float64")
-    if x.ndim != 1 or len(x) < _FEWEST_VALUES:
+    if x.ndim != 1 or len(x) < FEWEST_VALUES:
         raise ValueError(
-            f"`values` must be a flat sequence of at least {_FEWEST_VALUES} numbers. "
+            f"`values` must be a flat sequence of at least {FEWEST_VALUES} numbers. "
             f"Received: shape {x.shape}"
         )
     if not np.isfinite(x).all():
