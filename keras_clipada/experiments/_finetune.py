@@ -50,15 +50,19 @@ def runs(
     other_settings["data"] = hashlib.sha256(json.dumps(seen).encode()).hexdigest()[:16]
     described = [asdict(settings) | other_settings for settings in studies]
     out.mkdir(parents=True, exist_ok=True)
-    finished = [_results.finished(settings, out) for settings in described]
+    for known in described:
+        _results.finished(known, out)  # Refuses other settings, before any training.
     trainers = [Trainer(settings, (training, validation)) for settings in studies]
 
     for seed in seeds:
-        for trainer, known, done in zip(trainers, described, finished, strict=True):
-            state = "finished earlier" if seed in done else "training"
-            print(f"{known['task']}, {known['optimizer']}, seed {seed}: {state}")
-            if seed not in done:
-                curve, environment = train(trainer, seed)
-                done[seed] = _results.Run(known, seed, curve, environment)
-                _results.write(done[seed], out)
-            yield done[seed]
+        for trainer, known in zip(trainers, described, strict=True):
+            title = f"{known['task']}, {known['optimizer']}, seed {seed}"
+            # The folder is read each time, since another job may be writing to it.
+            if run := _results.finished(known, out).get(seed):
+                print(f"{title}: finished earlier")
+            else:
+                _results.check_writable(out)
+                print(f"{title}: training")
+                new = _results.Run(known, seed, *train(trainer, seed))
+                run = _results.read(_results.write(new, out))
+            yield run

@@ -12,7 +12,6 @@ from keras_clipada.experiments._errors import InputError
 
 _HUB_DATASET = "nyu-mll/glue"
 _TSV_NAMES = {"train": "train.tsv", "validation": "dev.tsv"}
-_CSV_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 _Row = tuple[int, dict[str, Any]]
 
@@ -133,22 +132,17 @@ def _parquet_rows(path: Path, layout: _Layout) -> Iterator[_Row]:
 def _tsv_rows(path: Path, layout: _Layout) -> Iterator[_Row]:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            # GLUE never quotes fields, and its sentences hold bare quotation marks.
-            lines = list(csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+            lines = dict(enumerate(file, start=1))
+        rows = _fields(path, _table(path, lines, layout))
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8.") from error
     except (OSError, csv.Error) as error:
         raise InputError(f"{path} cannot be read: {error}") from error
-    rows = [
-        (number, fields)
-        for number, fields in enumerate(_unquoted(path, lines), start=1)
-        if any(field.strip() for field in fields)
-    ]
     names = list(layout.columns)
     if rows and not names:
-        names = _column_names(path, rows.pop(0)[1], layout)
+        names = _column_names(path, rows.pop(min(rows)), layout)
     width = 1 + max(i for i, name in enumerate(names or ["?"]) if name)
-    for number, fields in rows:
+    for number, fields in rows.items():
         if len(fields) < width or any(field.strip() for field in fields[width:]):
             raise InputError(
                 f"{path}, row {number}: expected {width} fields separated by tabs "
@@ -157,27 +151,53 @@ def _tsv_rows(path: Path, layout: _Layout) -> Iterator[_Row]:
         yield number, dict(zip(names, fields, strict=False))
 
 
-def _unquoted(path: Path, lines: list[list[str]]) -> list[list[str]]:
-    """Undo a spreadsheet's quoting, which would otherwise pass for part of the text."""
-    marked = [
-        (number, field)
-        for number, fields in enumerate(lines, start=1)
-        for field in fields
-        if '"' in field
-    ]
-    if not marked or not all(_CSV_QUOTED.fullmatch(field) for _, field in marked):
+def _table(path: Path, lines: dict[int, str], layout: _Layout) -> dict[int, str]:
+    """Return the lines that have text, without any title above a header."""
+    lines = {n: line for n, line in lines.items() if line.replace('"', "").strip()}
+    if lines and not any("\t" in line for line in lines.values()):
+        raise InputError(
+            f"{path} has no tabs. GLUE needs tabs between its fields, not commas or "
+            "semicolons: save it as tab-separated text."
+        )
+    if layout.columns:
         return lines
+    needed = {*layout.sentences, "label"}
+    headers = (
+        number
+        for number, line in lines.items()
+        if needed <= {name.strip('" \r\n').lower() for name in line.split("\t")}
+    )
+    start = next(headers, 0)
+    return {number: line for number, line in lines.items() if number >= start}
+
+
+def _fields(path: Path, lines: dict[int, str]) -> dict[int, list[str]]:
+    """Split the lines, and undo a spreadsheet's quoting if they have it.
+
+    GLUE never quotes fields, and its sentences hold bare quotation marks. That misleads
+    `csv.Sniffer`, so the choice between the two readings is made here.
+    """
+
+    def read(quoting: Any) -> dict[int, list[str]]:
+        rows = csv.reader(lines.values(), "excel-tab", quoting=quoting, strict=True)
+        return dict(zip(lines, rows, strict=True))
+
+    bare = read(csv.QUOTE_NONE)
+    marked = [(n, x) for n, fields in bare.items() for x in fields if '"' in x]
+    if not marked or not all(x[0] == '"' == x[-1] for _, x in marked):
+        return bare
+    try:
+        unquoted = read(csv.QUOTE_MINIMAL)
+    except (csv.Error, ValueError):  # A stray mark, or one that joins two lines.
+        return bare
     has_doubled = any('""' in field for _, field in marked)
-    is_in_every_row = len({n for n, _ in marked}) == sum(map(any, lines)) > 1
+    is_in_every_row = len({number for number, _ in marked}) == len(lines) > 1
     if has_doubled or is_in_every_row:
-        return [
-            [f[1:-1].replace('""', '"') if '"' in f else f for f in fields]
-            for fields in lines
-        ]
+        return unquoted
     if all("," in field for _, field in marked):
         raise InputError(
             f"{path}, row {marked[0][0]}: the quotation marks around {marked[0][1]} "
             "may be a spreadsheet's or the sentence's own. Save the file without "
             "quoting, or as Parquet."
         )
-    return lines
+    return bare

@@ -9,13 +9,12 @@ import numpy as np
 from keras_clipada._extras import require
 from keras_clipada.experiments import _results, _spread
 from keras_clipada.experiments._errors import InputError
+from keras_clipada.experiments._results import Studies
 
 # With fewer runs, the 5th and 95th percentiles lie outside the sample.
 _FEWEST_FOR_A_BAND = 20
 # With fewer, hardly any outcome of the test of spread could be significant.
 _FEWEST_FOR_A_TEST = 5
-
-Studies = dict[tuple[str, str], list[_results.Run]]
 
 
 def plot(folders: list[Path], out: Path, optimizers: list[str] | None) -> None:
@@ -24,8 +23,11 @@ def plot(folders: list[Path], out: Path, optimizers: list[str] | None) -> None:
     studies = _results.gather(folders)
     if optimizers:
         studies = _only(optimizers, studies)
+    notes = _results.compare_settings(studies)
     out.mkdir(parents=True, exist_ok=True)
     _print_scores(studies)
+    for note in notes:
+        print(f"{note}\n")
     _print_spreads(studies)
     for task in dict.fromkeys(task for task, _ in studies):
         figure = figures.Figure(figsize=(9, 4), layout="constrained")
@@ -89,14 +91,9 @@ def median_interval(n: int) -> tuple[int, float]:
 
     The rest span the true median with 95% confidence or more, if `n` allows that.
     """
-
-    def confidence(dropped: int) -> float:
-        return 1 - 2 * sum(math.comb(n, k) for k in range(dropped + 1)) / 2**n
-
-    dropped = 0
-    while confidence(dropped + 1) >= 0.95:
-        dropped += 1
-    return dropped, confidence(dropped)
+    below = require("scipy.stats").binom(n, 0.5)
+    dropped = max(int(below.ppf(0.025)) - 1, 0)
+    return dropped, 1 - 2 * below.cdf(dropped)
 
 
 def _scores(runs: list[_results.Run], name: str) -> np.ndarray:

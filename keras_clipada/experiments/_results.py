@@ -1,16 +1,24 @@
 """Finished runs: one JSON file each, written once and never changed."""
 
 import json
-import os
+import math
+import tempfile
+import uuid
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from keras_clipada.diagnostics.tails import FEWEST_VALUES
 from keras_clipada.experiments._errors import InputError
 from keras_clipada.experiments._settings import TASKS
 
 FORMAT_VERSION = 1
 SCORES = ("val_loss", "accuracy", "mcc")
+# With these settings unequal, two optimizers were not given the same job.
+_THE_JOB = ("data", "preset", "epochs")
+# Two optimizers can differ in these without any bearing on a comparison.
+_THEIR_OWN = ("optimizer", "arguments", "validate_every")
 
 
 @dataclass(frozen=True)
@@ -23,19 +31,39 @@ class Run:
     environment: dict[str, Any]
 
 
+Studies = dict[tuple[str, str], list[Run]]
+
+
 def _stem(settings: dict[str, Any]) -> str:
     return f"{settings['task']}-{settings['optimizer']}-seed"
 
 
+def check_writable(folder: Path) -> None:
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(
+            f"--out must be a folder that can be written. Received: {folder} "
+            f"({error.strerror})"
+        ) from error
+
+
 def write(run: Run, folder: Path) -> Path:
-    """Write a run. A kill leaves either the whole file or none."""
+    """Write a run, unless another job has. A kill leaves the whole file or none."""
     path = folder / f"{_stem(run.settings)}{run.seed}.json"
-    partial = path.with_suffix(f".{os.getpid()}.partial")
+    partial = path.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
     content = {"format_version": FORMAT_VERSION} | asdict(run)
     partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
-    if path.exists():
-        raise InputError(f"{path} appeared during the run. This one is in {partial}.")
-    partial.replace(path)
+    if not path.exists():
+        partial.replace(path)
+    elif changes := _changes(read(path).settings, run.settings):
+        raise InputError(
+            f"{path} appeared during the run, with other settings ({changes}). This "
+            f"run is in {partial}."
+        )
+    else:
+        print(f"Another job finished {path} first. Its result is the one that counts.")
+        partial.unlink()
     return path
 
 
@@ -51,12 +79,19 @@ def read(path: Path) -> Run:
             )
         run = Run(
             dict(content["settings"]),
-            int(content["seed"]),
+            content["seed"],
             [dict(point) for point in content["curve"]],
             dict(content["environment"]),
         )
         _check(run)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        TypeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         raise InputError(f"{path} is not the result of a run: {error!r}") from error
     return run
 
@@ -64,11 +99,26 @@ def read(path: Path) -> Run:
 def _check(run: Run) -> None:
     if run.settings["task"] not in TASKS:
         raise ValueError(f"the task must be one of {TASKS}")
-    if not isinstance(run.settings["optimizer"], str):
+    optimizer = run.settings["optimizer"]
+    if not isinstance(optimizer, str) or not optimizer.isprintable():
         raise ValueError("the optimizer must be a name")
-    numbers = [point[name] for point in run.curve for name in ("step", *SCORES)]
-    if not numbers or not all(isinstance(x, int | float | None) for x in numbers):
-        raise ValueError("the curve must have points, and its scores must be numbers")
+    if not _is_finite(run.seed) or run.seed % 1:
+        raise ValueError("the seed must be a whole number")
+    if not run.curve:
+        raise ValueError("the curve must have points")
+    for point in run.curve:
+        for name in ("step", *SCORES):
+            has_diverged = name == "val_loss" and point[name] is None
+            if not (has_diverged or _is_finite(point[name])):
+                raise ValueError(f"each {name} must be a finite number")
+        if "samples" in run.settings:
+            norms = point["noise_norms"]
+            if len(norms) < FEWEST_VALUES or not all(map(_is_finite, norms)):
+                raise ValueError(f"noise_norms must be {FEWEST_VALUES} numbers or more")
+
+
+def _is_finite(x: Any) -> bool:
+    return type(x) in (int, float) and math.isfinite(x)
 
 
 def finished(settings: dict[str, Any], folder: Path) -> dict[int, Run]:
@@ -88,7 +138,7 @@ def finished(settings: dict[str, Any], folder: Path) -> dict[int, Run]:
     return runs
 
 
-def gather(folders: list[Path]) -> dict[tuple[str, str], list[Run]]:
+def gather(folders: list[Path]) -> Studies:
     """Return the runs in `folders`, by task and optimizer. A copy counts once."""
     studies: dict[tuple[str, str], dict[int, tuple[Path, Run]]] = {}
     for folder in folders:
@@ -112,13 +162,33 @@ def gather(folders: list[Path]) -> dict[tuple[str, str], list[Run]]:
     return {key: [run for _, run in studies[key].values()] for key in sorted(studies)}
 
 
+def compare_settings(studies: Studies) -> list[str]:
+    """Refuse studies of a task that had different jobs, and note lesser differences."""
+    notes, firsts = [], dict[str, dict[str, Any]]()
+    for (task, optimizer), runs in studies.items():
+        own = runs[0].settings
+        first = firsts.setdefault(task, own)
+        pair = f"On {task}, {first['optimizer']} (there) and {optimizer} (here)"
+        if changes := _changes(first, own, _THE_JOB):
+            raise InputError(
+                f"{pair} cannot be compared: {changes}. Plot them apart, by folder or "
+                "with --optimizer."
+            )
+        others = [name for name in own | first if name not in _THEIR_OWN]
+        if changes := _changes(first, own, others):
+            notes.append(f"{pair} differ: {changes}.")
+    return notes
+
+
 def _outline(run: Run) -> dict[str, Any]:
     return run.settings | {"steps": [point["step"] for point in run.curve]}
 
 
-def _changes(there: dict[str, Any], here: dict[str, Any]) -> str:
+def _changes(
+    there: dict[str, Any], here: dict[str, Any], names: Sequence[str] = ()
+) -> str:
     return "; ".join(
         f"{name} is {there.get(name)!r} there and {here.get(name)!r} here"
-        for name in here | there
+        for name in names or here | there
         if there.get(name) != here.get(name)
     )

@@ -3,6 +3,9 @@
 import json
 import re
 import shutil
+import tempfile
+from dataclasses import replace
+from unittest import mock
 
 import keras
 import numpy as np
@@ -10,7 +13,14 @@ import pytest
 from helpers import BACKEND, once, only_on
 
 from keras_clipada.diagnostics._gradients import noise_norms
-from keras_clipada.experiments import _albert, _glue, _noise, _settings, _training
+from keras_clipada.experiments import (
+    _albert,
+    _glue,
+    _noise,
+    _results,
+    _settings,
+    _training,
+)
 from keras_clipada.experiments._cli import main
 
 
@@ -91,6 +101,38 @@ def test_a_study_compiles_once_and_no_seed_depends_on_the_last(
     monkeypatch.setattr(keras.Model, "fit", watched_fit)
     assert curve("second", "0", "1") == curve("alone", "1")
     assert fitted[0] is fitted[1]
+
+
+@once
+def test_a_folder_that_cannot_be_written_is_refused_before_training(
+    finetune, monkeypatch, capsys
+):
+    # Taking the permission away would not stop a test that runs as root.
+    refusal = PermissionError(13, "Permission denied")
+    monkeypatch.setattr(tempfile, "TemporaryFile", mock.Mock(side_effect=refusal))
+    assert finetune("cola") == 2
+    output = capsys.readouterr()
+    assert "--out must be a folder that can be written" in output.err
+    assert "training" not in output.out
+
+
+@once
+def test_a_job_goes_on_after_another_has_finished_its_seeds(
+    finetune, tmp_path, monkeypatch, capsys
+):
+    write = _results.write
+
+    def overtaken(run, folder):
+        if run.seed == 0:
+            for seed in (0, 1):
+                write(replace(run, seed=seed, environment={"job": "other"}), folder)
+        return write(run, folder)
+
+    monkeypatch.setattr(_results, "write", overtaken)
+    assert finetune("cola", "--seeds", "0", "1", "2") == 0
+    assert "seed 1: finished earlier" in capsys.readouterr().out
+    runs = map(_results.read, sorted(tmp_path.iterdir()))
+    assert [run.environment.get("job") for run in runs] == ["other", "other", None]
 
 
 @once

@@ -49,6 +49,8 @@ SAVED = {
     "empty rows": "\n" + RTE.replace("\n", "\n\t\t\t\n\n"),
     "empty column": RTE.replace("\n", "\t\n"),
     "letter case": RTE.replace("sentence", "Sentence").replace("entail", "ENTAIL"),
+    "title": "RTE, the dev rows\n\n" + RTE,
+    "title in a spreadsheet": '"RTE, dev"\t\t\t\n' + spreadsheet(csv.QUOTE_MINIMAL),
     "padded": RTE.replace("\t", " \t "),
     "quoted as needed": spreadsheet(csv.QUOTE_MINIMAL),
     "all quoted": spreadsheet(csv.QUOTE_ALL),
@@ -65,6 +67,11 @@ def test_cola_has_no_header_and_keeps_its_quotation_marks(tmp_path):
     assert examples == _glue.Examples([('"Go home."',), ("Home go.",)], [1, 0])
 
 
+def test_cola_with_commas_is_told_of_tabs(tmp_path):
+    with pytest.raises(InputError, match="needs tabs"):
+        load(tmp_path, "a,1,,Go home.\n", "cola")
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -72,7 +79,9 @@ def test_cola_has_no_header_and_keeps_its_quotation_marks(tmp_path):
         (RTE + "2\ta\tb\tentailment\textra\n", r"dev.tsv, row 4: expected 4 fields"),
         (RTE + "\n2\ta\tb\tneutral\n", r"dev.tsv, row 5: the label .* 'neutral'"),
         (RTE + "2\ta\t \tentailment\n", r"row 4: `sentence2` has no text"),
-        (RTE.replace("\t", ";"), "one column `sentence1`"),
+        (RTE.replace("\t", ";"), "needs tabs"),
+        (RTE.replace("\t", ","), "needs tabs"),
+        (RTE.replace("sentence1", "premise"), "one column `sentence1`"),
         (RTE.splitlines()[0], "has no rows"),
         ("", "has no rows"),
         (RTE.encode("utf-16"), "save it as UTF-8"),

@@ -9,6 +9,7 @@ import scipy.stats
 
 from keras_clipada.experiments import _plot, _results, _spread
 from keras_clipada.experiments._cli import main
+from keras_clipada.experiments._errors import InputError
 
 
 def write(folder, seed, loss, optimizer="Adam", **settings):
@@ -41,7 +42,13 @@ def test_seeds_from_two_machines_are_one_study(plot, tmp_path):
 
 @pytest.mark.parametrize(("n", "confidence"), [(3, 0.75), (5, 0.9375), (6, 0.96875)])
 def test_few_seeds_give_their_range_and_its_true_confidence(n, confidence):
-    assert _plot.median_interval(n) == (0, confidence)
+    assert _plot.median_interval(n) == pytest.approx((0, confidence), abs=1e-12)
+
+
+@pytest.mark.parametrize("n", [9, 15, 17, 100])
+def test_the_interval_is_that_of_the_sign_test(n):
+    interval = scipy.stats.quantile_test(np.arange(n)).confidence_interval(0.95)
+    assert _plot.median_interval(n)[0] == interval.low
 
 
 @pytest.mark.parametrize("scale", [0.3, 1.0, 3.0])
@@ -94,9 +101,45 @@ def test_runs_that_do_not_belong_together_are_refused(
     assert cause in output
 
 
+@pytest.mark.parametrize("name", ["data", "preset", "epochs"])
+def test_optimizers_with_different_jobs_are_not_compared(name, plot, tmp_path):
+    write(tmp_path / "a", 0, 0.1, **{name: 1})
+    write(tmp_path / "a", 0, 0.2, optimizer="ClipAdam", **{name: 2})
+    status, output = plot("a")
+    assert status == 2
+    assert f"{name} is 1 there and 2 here" in output
+    assert plot("a", flags=["--optimizer", "Adam"])[0] == 0
+
+
+def test_a_lesser_difference_is_noted_under_the_table(plot, tmp_path):
+    write(tmp_path / "a", 0, 0.1, batch_size=8)
+    write(tmp_path / "a", 0, 0.2, optimizer="ClipAdam", batch_size=16)
+    status, output = plot("a")
+    assert status == 0
+    assert "batch_size is 8 there and 16 here" in output
+
+
+def test_a_run_that_meets_other_settings_in_its_place_is_not_lost(tmp_path):
+    first = write(tmp_path, 0, 0.1, epochs=1)
+    with pytest.raises(InputError, match=r"This run is in .*\.partial"):
+        write(tmp_path, 0, 0.2, epochs=2)
+    (second,) = tmp_path.glob("*.partial")
+    assert [_results.read(p).settings["epochs"] for p in (first, second)] == [1, 2]
+
+
+def test_a_deeply_nested_file_is_named(plot, tmp_path):
+    path = write(tmp_path / "a", 0, 0.1)
+    path.write_text("[" * 200_000)
+    status, output = plot("a")
+    assert status == 2
+    assert path.name in output
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
+        ({"seed": np.inf}, "seed must be a whole number"),
+        ({"curve": [{"step": 1, "val_loss": 1, "accuracy": 1, "mcc": None}]}, "mcc"),
         ({"format_version": 2}, "format version 2"),
         ({"curve": []}, "must have points"),
         ({"curve": [{"step": 1}]}, "val_loss"),
