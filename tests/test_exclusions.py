@@ -125,3 +125,10 @@ def test_an_exclusion_after_a_fit_holds_after_compiling_again(kind):
 def test_the_exclusions_in_an_earlier_release_s_file_hold(kind, moment):
     path = Path(__file__).parent / "saved" / f"excluded-{kind}-{moment}.keras"
     assert factors(keras.saving.load_model(path)) == [0.5, 0.5, 1, 0.5]
+
+
+@once
+def test_an_exclusion_on_the_inner_optimizer_is_saved_before_the_build(tmp_path):
+    model = small_model(decaying("wrapped"))
+    model.optimizer.inner_optimizer.exclude_from_weight_decay(model.weights[:1])
+    assert factors(reloaded(model, tmp_path)) == [1, 0.5, 0.5, 0.5]

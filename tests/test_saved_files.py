@@ -68,6 +68,9 @@ CASES = {
     ),
     "wrapped-adamw-auto-2-from-torch": wrapped,
     "fine-tuning-from-torch": fine_tuning,
+    # These two have the note of what their state means.
+    "noted-from-torch": lambda: make("ClipRAdamD", clip_level="auto", use_ema=True),
+    "noted-wrapped-from-torch": wrapped,
     "tracking-from-torch": lambda: make("ClipAdam", 0.05, track_variables=True),
 }
 
