@@ -108,15 +108,18 @@ def test_a_config_finds_the_variable_in_another_model_by_its_path(kind):
 
 
 @pytest.mark.parametrize("kind", sweep(KINDS, lambda kind: kind == "own"))
-def test_an_exclusion_after_a_fit_holds_after_compiling_again(kind):
+def test_an_exclusion_after_a_fit_acts_as_in_keras(kind):
     def run(optimizer):
         model = small_model(optimizer)
         factors(model)
-        optimizer.exclude_from_weight_decay(var_names=["bias"])
+        try:
+            optimizer.exclude_from_weight_decay(var_names=["bias"])
+        except ValueError as refusal:  # From Keras 3.16 on.
+            return str(refusal)
         model.compile(optimizer, "mse")
         return factors(model)
 
-    assert run(decaying(kind)) == [0.5, 1, 0.5, 1]
+    assert run(decaying(kind)) == run(keras.optimizers.AdamW(0.5, weight_decay=1.0))
 
 
 @once

@@ -98,7 +98,7 @@ if BACKEND == "tensorflow":
     sweep(
         itertools.product(OPTIMIZERS, WAYS),
         lambda name, way: name != "adagrad" and way is not through_pickle,
-        lambda name, way: BACKEND != "tensorflow" or way is through_checkpoint,
+        lambda *case: BACKEND != "tensorflow" or case == ("adam", through_checkpoint),
     ),
 )
 def test_resumes_exactly(name, resume, tmp_path):
@@ -106,6 +106,18 @@ def test_resumes_exactly(name, resume, tmp_path):
     resumed = resume(model, OPTIMIZERS[name], tmp_path)
     fit(resumed, epochs=2)
     assert_close(everything(resumed), expected, 0)
+
+
+@once
+@pytest.mark.skipif(keras.__version__ < "3.11", reason="loses any optimizer's state")
+@pytest.mark.parametrize("name", ["adam", "wrapped"])
+def test_resumes_from_shards(name, tmp_path):
+    model, path = trained(name)[0], tmp_path / "model.weights.json"
+    model.save_weights(path, max_shard_size=5e-7)
+    assert len(list(tmp_path.glob("*.h5"))) > 1
+    fresh = built(OPTIMIZERS[name]())
+    fresh.load_weights(path)
+    assert_close(everything(fresh), everything(model), 0)
 
 
 KILLED = """

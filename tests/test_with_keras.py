@@ -234,14 +234,14 @@ def test_a_model_without_trainable_weights_fits_and_stays(kind, level, mode):
     ),
 )
 def test_a_sum_is_applied_though_the_last_batch_has_no_gradient_for_it(kind, compiled):
-    x, y = keras.Variable(0.0), keras.Variable(0.0)
-    x.constraint = lambda value: value + 10
+    x, y = keras.Variable([0.0, 0.0]), keras.Variable(0.0)
+    x.constraint = keras.constraints.NonNeg()
     optimizer = sgd(kind, gradient_accumulation_steps=2, clip_level=1)
     step = stepper(optimizer, [x, y], compiled)
-    step([6.0, 2.0])
-    x.assign(0.0)
-    step([None, 6.0])
-    assert_close(values([x, y]), [10 - 0.6, -0.8])
+    step([[6.0, -6.0], 1.0])
+    step([None, 1.0])
+    norm = np.linalg.norm([3, -3, 1])
+    assert_close(values([x, y]), [[0, 3 / norm], -1 / norm])
 
 
 @once

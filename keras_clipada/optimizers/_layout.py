@@ -39,8 +39,9 @@ class Layout(NamedTuple):
 
         Files of plain Keras optimizers and of earlier releases have no note.
         """
-        keys = list(store.keys())
-        saved = Layout(*json.loads(store[_KEY].tobytes())) if _KEY in keys else self
+        keys, saved = list(store.keys()), self
+        if _KEY in keys:
+            saved = Layout(*json.loads(np.asarray(store[_KEY]).tobytes()))
         if saved.parts == self.parts:
             load(StoreView(store, [key for key in keys if key != _KEY]))
             return
