@@ -7,6 +7,7 @@ nav:
   - index.md
   - Using it:
       - choosing.md
+      - recipes.md
       - wrapping.md
       - fine-tuning.md
       - migrating.md

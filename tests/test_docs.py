@@ -6,7 +6,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close, once, stepper, train, values
+from helpers import BACKEND, assert_close, once, stepper, train, values
 
 import keras_clipada
 from keras_clipada import ClipSGD
@@ -20,11 +20,33 @@ EXAMPLES = {
 }
 
 
+def run(examples, name, page=None):
+    """Run the examples, but not those that start by importing another backend."""
+    others = {"jax", "tensorflow", "torch"} - {BACKEND}
+    imports = tuple(f"import {backend}" for backend in others)
+    code = "\n".join(x for x in examples if not x.startswith(imports))
+    assert code
+    page = page or {}
+    exec(compile(code, name, "exec"), page)
+    return page
+
+
 @once
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_the_examples_run(page):
-    assert EXAMPLES[page]
-    exec(compile("\n".join(EXAMPLES[page]), page, "exec"), {})
+    run(EXAMPLES[page], page)
+
+
+def test_the_recipe_s_own_loop_lowers_the_loss():
+    first, *others = EXAMPLES["recipes.md"]
+    page = run([first], "recipes.md")
+
+    def loss():
+        return np.mean((values([page["model"](page["x"])])[0] - page["y"]) ** 2)
+
+    before = loss()
+    run(others[-4:], "recipes.md", page)
+    assert loss() < 0.8 * before
 
 
 def test_the_contributors_clipper_and_updater_work_in_a_step(monkeypatch):
