@@ -73,7 +73,23 @@ def native(shuffle=False):
     return native_batches(X, Y, 8, shuffle)
 
 
-@pytest.mark.parametrize("build", [Indexed, native])
+class Rewinding:
+    """A loader that is its own iterator."""
+
+    def __len__(self):
+        return len(BATCHES)
+
+    def __iter__(self):
+        self.rest = iter(BATCHES)
+        return self
+
+    def __next__(self):
+        return next(self.rest)
+
+
+@pytest.mark.parametrize(
+    "build", [Indexed, native, pytest.param(Rewinding, marks=pytest.mark.exhaustive)]
+)
 def test_a_data_set_gives_its_own_full_batches_and_never_the_same_twice(build):
     with pytest.warns(UserWarning, match="6 samples and not 20"):
         report = measure(least_squares(), build(), samples=20)
@@ -128,8 +144,12 @@ def test_an_endless_loader_is_read_to_its_length():
     loader = data.DataLoader(Endless(), batch_size=None)
     report = measure(least_squares(), loader, samples=6)
     assert report.full_norm == pytest.approx(np.linalg.norm(FULL), rel=1e-5)
+
+
+@only_on("torch")
+def test_a_loader_s_iterator_is_named():
     with pytest.raises(ValueError, match="not `iter` of it"):
-        measure(least_squares(), iter(loader))
+        measure(least_squares(), iter(native()))
 
 
 @only_on("tensorflow")
@@ -171,7 +191,7 @@ def test_the_report_prints_displays_and_plots(capsys):
         ((X, Y), {"batch_size": 50}, "`batch_size`"),
         ((X, Y), {"samples": 0}, "`samples`"),
         ((X, Y * np.nan), {}, "not finite"),
-        ((iter(BATCHES),), {}, "an iterator only works once"),
+        ((iter(BATCHES),), {}, "length is known"),
         ((X[:3], Y[:3]), {"batch_size": 1}, "needs 4 samples"),
         ((Indexed(), Y), {}, "its own targets"),
         ((Indexed(),), {"batch_size": 4}, "data set's own batches"),

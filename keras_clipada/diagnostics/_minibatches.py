@@ -133,12 +133,6 @@ class DataSet:
     """The batches are the data set's own. They end when a pass brings no new one."""
 
     def __init__(self, data: Any) -> None:
-        if isinstance(data, Iterator):
-            raise ValueError(
-                "`x` is read several times, and an iterator only works once. Pass the "
-                "data set itself, whose length is known, and not `iter` of it. "
-                f"Received: {type(data).__name__}"
-            )
         try:
             self._length = len(data)
         except TypeError as error:
@@ -153,6 +147,8 @@ class DataSet:
         self._sizes = collections.Counter[int]()
         if self._is_indexed:
             data.on_epoch_begin()
+        elif isinstance(data, Iterator):
+            self._check_starts_again()
 
     def __len__(self) -> int:
         return self._length
@@ -167,6 +163,16 @@ class DataSet:
         if self._length < 2:
             raise ValueError(
                 f"`x` must have at least 2 batches. Received: {self._length}"
+            )
+
+    def _check_starts_again(self) -> None:
+        """Some loaders are their own iterator, so only reading can tell."""
+        next(iter(self._data), None)
+        if sum(1 for _ in itertools.islice(self._data, len(self))) < len(self):
+            raise ValueError(
+                "`x` is read several times, and an iterator only works once. Pass the "
+                "data set itself, and not `iter` of it. "
+                f"Received: {type(self._data).__name__}"
             )
 
     def changes(self) -> bool:
