@@ -12,7 +12,8 @@ OTHER_KERAS := tests --ignore tests/experiments
 # `make test` gives them only the tests that lean on Keras' own code.
 FACING_KERAS := $(patsubst %,tests/test_%.py,keras_internals with_keras resuming \
 	saved_files auto_format clipped clipped_in_fit clipped_saving monitor noise precision metrics \
-	schedules presets outliers nonfinite_guard loss_scale replicas_torch)
+	schedules presets outliers nonfinite_guard loss_scale replicas_torch exclusions \
+	loading_across)
 
 BACKENDS := tensorflow jax torch
 # The oldest Keras that is supported, Colab's, and the newest.
@@ -25,16 +26,22 @@ BACKEND_TESTS := $(BACKENDS:%=test-%)
 KERAS_TESTS := $(KERAS_VERSIONS:%=test-keras-%)
 CHECKS := $(BACKEND_TESTS) test-tutorials $(KERAS_TESTS) lint docs
 
-.PHONY: demo test test-all test-device $(CHECKS) $(OLDEST_TESTS)
+.PHONY: demo dist test test-all test-device test-wheel $(CHECKS) $(OLDEST_TESTS)
 
 demo: .venv/has-jax
 	KERAS_BACKEND=jax $(BIN)/keras-clipada demo
 
+# setuptools would pack files that an earlier build left behind.
+dist: | $(BIN)/pip
+	rm -rf build dist
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+
 test: .venv/has-dev
-	$(MAKE) -j2 $(CHECKS) ONLY="and not exhaustive" OTHER_KERAS="$(FACING_KERAS)"
+	$(MAKE) -j2 $(filter-out test-keras-3.13.2,$(CHECKS)) \
+		ONLY="and not exhaustive" OTHER_KERAS="$(FACING_KERAS)"
 
 test-all: .venv/has-dev
-	$(MAKE) -j2 $(CHECKS) $(OLDEST_TESTS)
+	$(MAKE) -j2 $(CHECKS) $(OLDEST_TESTS) test-wheel
 
 # This installs nothing: it uses the Keras, the backend and the pytest that PYTHON has.
 test-device:
@@ -73,6 +80,13 @@ $(OLDEST_TESTS): test-oldest-%: .venv/has-dev
 		hypothesis pandas pytest scipy tensorboard
 	KERAS_BACKEND=$* .venv/oldest-$*/bin/pytest -q -p no:cacheprovider \
 		$(LEFT_OUT) $(OTHER_KERAS)
+
+# The README's example, with only what the wheel installs. -I keeps the checkout out.
+test-wheel: dist
+	$(PYTHON) -m venv --clear .venv/wheel
+	.venv/wheel/bin/pip install --quiet --no-compile "$$(ls dist/*.whl)[jax]"
+	sed -n '/^```python$$/,/^```$$/p' README.md | grep -v '^```' > .venv/wheel/example.py
+	cd .venv/wheel && KERAS_BACKEND=jax bin/python -I example.py | grep clip_rate
 
 test-tutorials: .venv/has-dev
 	$(PYTEST) -m "tutorial $(ONLY)" tests/experiments/test_tutorials.py

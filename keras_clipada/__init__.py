@@ -32,6 +32,8 @@ from keras_clipada.optimizers.multipliers import layerwise_decay
 from keras_clipada.optimizers.sgd import ClipSGD
 from keras_clipada.schedules import WarmupLinearDecay
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AdaGrad",
     "AdaGradD",

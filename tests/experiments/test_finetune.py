@@ -33,6 +33,7 @@ def finetune(preset, glue, tmp_path):
     return run
 
 
+@pytest.mark.portable
 def test_cola_is_learned_written_and_never_redone(finetune, tmp_path, capsys):
     flags = ["--learning-rate", "0.01", "--epochs", "20", "--validate-every", "50"]
     assert finetune("cola", *flags) == 0

@@ -7,6 +7,8 @@ import pandas as pd
 import papermill
 import pytest
 
+from keras_clipada.experiments import _glue
+
 pytestmark = pytest.mark.tutorial
 TUTORIALS = Path(__file__).parents[2] / "tutorials"
 
@@ -28,11 +30,12 @@ def run(tmp_path, monkeypatch):
 
 @pytest.fixture
 def tiny(preset, glue, tmp_path):
-    (tmp_path / "cola").mkdir()
-    for old, new in (("train", "train"), ("dev", "validation")):
-        names = ["source", "label", "mark", "sentence"]
-        table = pd.read_csv(glue / "CoLA" / f"{old}.tsv", sep="\t", names=names)
-        table.to_parquet(tmp_path / "cola" / f"{new}-00000-of-00001.parquet")
+    for task, names in (("cola", ["sentence"]), ("rte", ["sentence1", "sentence2"])):
+        (tmp_path / task).mkdir()
+        for split in ("train", "validation"):
+            rows = _glue.load(task, split, glue)
+            table = pd.DataFrame(rows.texts, columns=names).assign(label=rows.labels)
+            table.to_parquet(tmp_path / task / f"{split}-00000-of-00001.parquet")
     return {"PRESET": preset, "GLUE": str(tmp_path), "ROWS": 40}
 
 
@@ -46,10 +49,19 @@ def test_start_here(run):
     assert str(adam_with_nan) == "nan"
 
 
-def test_fine_tune_albert(run, tiny):
-    text = run("2-fine-tune-albert", **tiny)
+@pytest.mark.parametrize(
+    ("task", "backend"),
+    [
+        ("cola", "torch"),
+        pytest.param("cola", "jax", marks=pytest.mark.exhaustive),
+        pytest.param("rte", "tensorflow", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_fine_tune_albert(run, tiny, task, backend):
+    text = run("2-fine-tune-albert", TASK=task, BACKEND=backend, **tiny)
     assert "Same state: True" in text
-    assert "Steps after one more batch: 4" in text
+    assert f"Steps after one more batch: {4 if task == 'cola' else 6}" in text
+    assert "The typical norm is" in text
 
 
 @pytest.mark.parametrize(
@@ -62,7 +74,17 @@ def test_many_devices(run, tiny, backend):
     assert "clip_rate" in text
 
 
+@pytest.mark.exhaustive
 def test_gradient_noise(run):
     text = run("4-gradient-noise", SAMPLES=100, EPOCHS=1)
     _, low, auto = map(float, re.search(r"heavy, skewed(.*)", text)[1].split())
     assert auto < low
+
+
+@pytest.mark.exhaustive
+def test_any_optimizer(run):
+    text = run("5-any-optimizer")
+    plain, _, clipped = map(float, re.findall(r"validation loss (\S+)", text))
+    guessing = 1 / 6
+    assert clipped < guessing / 4
+    assert not plain < 0.9 * guessing
