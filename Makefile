@@ -55,11 +55,14 @@ test-jax test-torch: test-%: .venv/has-dev
 
 # TensorFlow keeps all code that it compiles, and one process for every case would run
 # out of Linux's memory maps. `make test` runs only the first of these.
+THE_REST := not tutorial and exhaustive and not portable
+FIRST_HALF := tests/test_[a-k]*.py
 test-tensorflow: .venv/has-dev
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "not (tutorial or exhaustive or portable)"
 ifeq ($(ONLY),)
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "not tutorial and portable"
-	KERAS_BACKEND=tensorflow $(PYTEST) -m "not tutorial and exhaustive and not portable"
+	KERAS_BACKEND=tensorflow $(PYTEST) -m "$(THE_REST)" $(FIRST_HALF)
+	KERAS_BACKEND=tensorflow $(PYTEST) -m "$(THE_REST)" --ignore-glob "$(FIRST_HALF)"
 endif
 
 $(KERAS_TESTS): test-keras-%: .venv/has-dev

@@ -58,7 +58,7 @@ class Rule:
         if self.beta_2 is None:
             return Coefficients(eta, self.b0**2 * one, one)
         n = done if self.delayed else t
-        floor = self.b0**2 * ops.exp(n * _log(self.beta_2))
+        floor = self.b0**2 * (ops.exp(n * _log(self.beta_2)) if self.b0 else one)
         if not self.bias_correction:
             return Coefficients(eta * self.forget, floor, one)
         # As in Keras' Adam, the divisor of S is moved outside `b + epsilon`.
