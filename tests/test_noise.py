@@ -18,6 +18,7 @@ from helpers import (
 )
 
 from keras_clipada import ClipAdam, gradient_noise
+from keras_clipada.diagnostics._minibatches import Batch
 
 X, Y = small_data(rows=50)
 # The gradient of each row's squared error at w = 0.
@@ -205,3 +206,9 @@ def test_bad_input_is_named(data, options, message):
 def test_a_model_that_is_not_compiled_is_refused():
     with pytest.raises(ValueError, match="compile"):
         measure(small_model(), X, Y)
+
+
+def test_rows_of_text_are_told_apart_by_their_content():
+    texts = np.array(["Zoë", "Zoe", "".join("Zoë")], object)
+    first, other, same = Batch(texts, None).row_hashes()
+    assert first == same != other

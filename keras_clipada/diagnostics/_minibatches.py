@@ -34,7 +34,7 @@ class Batch(NamedTuple):
         """Return a number for each row, which is the same for equal rows."""
         arrays = [a for a in keras.tree.flatten(tuple(self)) if np.ndim(a)]
         # The bytes of an array of objects are only their addresses.
-        arrays = [a.astype(bytes) if a.dtype == object else a for a in arrays]
+        arrays = [np.vectorize(hash)(a) if a.dtype == object else a for a in arrays]
         columns = (map(np.ndarray.tobytes, a[:, None]) for a in arrays)
         return list(map(hash, zip(*columns, strict=False)))
 
