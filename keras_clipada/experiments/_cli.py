@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from keras_clipada._types import Mode
+from keras_clipada.diagnostics.tails import FEWEST_VALUES
 from keras_clipada.experiments import (
     _counterexample,
     _demo,
@@ -198,7 +199,7 @@ def _add_noise(commands: Any) -> None:
     _add_run_flags(parser.add_argument)
     parser.add_argument(
         "--samples",
-        type=_integer(4, 10**6),
+        type=_integer(FEWEST_VALUES, 10**6),
         default=1000,
         help="batches at each point (default: %(default)s)",
     )
