@@ -148,7 +148,7 @@ def _add_run_flags(add: Callable[..., Any]) -> None:
         help="a keras-hub ALBERT preset or folder (default: %(default)s)",
     )
     add("--batch-size", type=_integer(1), help="(default: 16 for cola, 8 for rte)")
-    add("--epochs", type=_integer(1, 100), default=1, help="(default: %(default)s)")
+    add("--epochs", type=_integer(1, 100), help="(default: 1)")
     add("--warmup-ratio", type=float, default=0.1, help="(default: %(default)s)")
     add(
         "--max-length",
@@ -170,9 +170,15 @@ def _add_finetune(commands: Any) -> None:
     add = parser.add_argument
     _add_run_flags(add)
     add(
+        "--recipe",
+        default="paper",
+        help="best changes the defaults to ClipAdamW with an automatic level, 4 epochs "
+        "and batches of 16 (default: %(default)s)",
+        **_any_case(list(_settings.RECIPES)),
+    )
+    add(
         "--optimizer",
         nargs="+",
-        default=["ClipAdam"],
         metavar="NAME",
         help="one or more of: %(choices)s (default: ClipAdam)",
         **_any_case(_settings.OPTIMIZERS),
@@ -185,7 +191,7 @@ def _add_finetune(commands: Any) -> None:
         help="(default: %(default)s)",
     )
     group = parser.add_argument_group(
-        "optimizer arguments", "The defaults are the paper's for the task."
+        "optimizer arguments", "The defaults are the recipe's for the task."
     )
     for name, options in _OPTIMIZER_FLAGS.items():
         flag = "--" + name.replace("_", "-")
@@ -194,7 +200,7 @@ def _add_finetune(commands: Any) -> None:
 
 
 def _add_noise(commands: Any) -> None:
-    summary = "Measure the gradient noise at four points of an Adam run."
+    summary = "Measure the gradient noise along an Adam run."
     parser = _command(commands, "noise", summary, "a folder noise/")
     _add_run_flags(parser.add_argument)
     parser.add_argument(
@@ -203,18 +209,26 @@ def _add_noise(commands: Any) -> None:
         default=1000,
         help="batches at each point (default: %(default)s)",
     )
-    parser.set_defaults(run=_run_noise, validate_every=0)
+    parser.add_argument(
+        "--points",
+        type=_integer(2, 10),
+        default=_noise.PAPER_POINTS,
+        help="evenly spaced, from the start to the end (default: %(default)s)",
+    )
+    parser.set_defaults(run=_run_noise, recipe="paper", validate_every=0)
 
 
 def _run_finetune(args: argparse.Namespace) -> None:
-    studies = [_chosen(args, name) for name in dict.fromkeys(args.optimizer)]
+    names = args.optimizer or [_settings.RECIPES[args.recipe].optimizer]
+    studies = [_chosen(args, name) for name in dict.fromkeys(names)]
     seeds = list(dict.fromkeys(args.seeds))
     _finetune.finetune(studies, seeds, args.out, args.data_dir)
 
 
 def _run_noise(args: argparse.Namespace) -> None:
     seeds = list(dict.fromkeys(args.seeds))
-    _noise.noise(_chosen(args, "Adam"), seeds, args.samples, args.out, args.data_dir)
+    settings = _chosen(args, "Adam")
+    _noise.noise(settings, seeds, args.samples, args.points, args.out, args.data_dir)
 
 
 def _chosen(args: argparse.Namespace, optimizer: str) -> _settings.Settings:
@@ -223,8 +237,9 @@ def _chosen(args: argparse.Namespace, optimizer: str) -> _settings.Settings:
         optimizer,
         {k: v for k, v in vars(args).items() if k in _OPTIMIZER_FLAGS},
         args.batch_size,
+        args.epochs,
+        _settings.RECIPES[args.recipe],
         preset=args.preset,
-        epochs=args.epochs,
         warmup_ratio=args.warmup_ratio,
         max_length=args.max_length,
         by_length=not args.random_batches,

@@ -1,4 +1,4 @@
-"""The paper's Figure 2: the gradient noise at four points of an Adam run."""
+"""The paper's Figure 2: the gradient noise at evenly spaced points of an Adam run."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,9 +17,16 @@ from keras_clipada.experiments._batches import Split
 from keras_clipada.experiments._errors import InputError
 from keras_clipada.experiments._settings import Settings
 
+PAPER_POINTS = 4
+
 
 def noise(
-    settings: Settings, seeds: list[int], samples: int, out: Path, data_dir: Path | None
+    settings: Settings,
+    seeds: list[int],
+    samples: int,
+    points: int,
+    out: Path,
+    data_dir: Path | None,
 ) -> None:
     """Print the tail metrics of each seed, and save its norms and their histograms."""
     figures = require("matplotlib.figure")
@@ -31,17 +38,19 @@ def noise(
             norms, full_norm = noise_norms(model, rows, samples, verbose=True)
             return {"noise_norms": norms, "full_norm": full_norm}
 
-        def thirds(last: int) -> set[int]:
-            return {round(last * k / 3) for k in range(4)}
+        def spaced(last: int) -> set[int]:
+            return {round(last * k / (points - 1)) for k in range(points)}
 
-        return trainer.train(seed, thirds, measure)
+        return trainer.train(seed, spaced, measure)
 
     # In a folder of their own, these do not pass for runs of `finetune`.
     folder = out / "noise"
-    for run in _finetune.runs(
-        [settings], seeds, folder, data_dir, train, samples=samples
-    ):
-        figure = figures.Figure(figsize=(14, 3.2), layout="constrained")
+    sizes = {"samples": samples}
+    # Stored runs that name no number of points have the paper's.
+    if points != PAPER_POINTS:
+        sizes["points"] = points
+    for run in _finetune.runs([settings], seeds, folder, data_dir, train, **sizes):
+        figure = figures.Figure(figsize=(3.5 * points, 3.2), layout="constrained")
         _report(run, figure)
         path = folder / f"{settings.task}-seed{run.seed}.png"
         figure.savefig(path, dpi=90)
