@@ -180,6 +180,56 @@ def test_defaults_are_the_paper_s(task, optimizer, overrides, expected):
     assert settings.batch_size == {"cola": 16, "rte": 8}[task]
 
 
+def best_settings(task, optimizer, overrides=None):
+    others = dict.fromkeys(["preset", "max_length", "by_length", "validate_every"])
+    recipe = _settings.RECIPES["best"]
+    return _settings.choose(
+        task, optimizer, overrides or {}, None, None, recipe, warmup_ratio=0.1, **others
+    )
+
+
+@once
+def test_the_best_recipe_sets_defaults_and_flags_replace_them(finetune, tmp_path):
+    assert finetune("rte", "--recipe", "Best") == 0
+    run = _results.read(tmp_path / "rte-ClipAdamW-seed0.json")
+    assert run.curve[-1]["step"] == 4 * 6
+    assert run.settings["arguments"]["clip_level"] == "auto"
+    assert run.settings["arguments"]["learning_rate"] == 2e-5
+    assert finetune("rte", "--recipe", "best") == 0  # Its own file is no other setting.
+
+    flags = ["--optimizer", "Adam", "--epochs", "1", "--weight-decay", "0.5"]
+    assert finetune("rte", "--recipe", "best", *flags, "--batch-size", "32") == 0
+    run = _results.read(tmp_path / "rte-Adam-seed0.json")
+    assert run.curve[-1]["step"] == 3
+    assert run.settings["arguments"]["weight_decay"] == 0.5
+    assert run.settings["arguments"]["learning_rate"] == 2e-5
+
+
+@once
+def test_the_best_recipe_decays_matrices_only_and_the_head_ten_times_as_fast(preset):
+    weights = _albert.load_classifier(preset, 12).trainable_variables
+    for weight in weights:
+        weight.assign(np.ones(weight.shape))
+    settings = best_settings("cola", "ClipAdamW", {"learning_rate": 1.0})
+    optimizer = replace(settings, warmup_ratio=0).make_optimizer(total_steps=10)
+    optimizer.apply([keras.ops.zeros_like(w) for w in weights], weights)
+    for weight in weights:
+        decay = 0.01 * weight.path.endswith(("kernel", "embeddings"))
+        decay *= 10 if weight.path.startswith("logits") else 1
+        assert weight.numpy() == pytest.approx(1 - decay), weight.path
+
+
+@once
+def test_every_optimizer_can_follow_the_best_recipe():
+    levels = {
+        name: best_settings("rte", name).arguments.get("clip_level")
+        for name in _settings.OPTIMIZERS
+    }
+    assert levels["ClipAdam"] == levels["ClipRAdamD"] == "auto"
+    assert levels["ClipAdam-coordinate"] == 0.005
+    assert levels["ClipRAdaGradD"] == 1
+
+
 @once
 def test_noise_is_measured_at_four_points(preset, glue, tmp_path, capsys):
     places = ["--preset", preset, "--data-dir", str(glue), "--out", str(tmp_path)]
@@ -189,6 +239,18 @@ def test_noise_is_measured_at_four_points(preset, glue, tmp_path, capsys):
     assert [point["step"] for point in run["curve"]] == [0, 2, 4, 6]
     assert all(len(set(point["noise_norms"])) == 12 for point in run["curve"])
     assert (tmp_path / "noise" / "cola-seed0.png").exists()
+    assert "points" not in run["settings"]  # As in the first release's files.
+
+
+@once
+def test_noise_at_two_points_is_another_study(preset, glue, tmp_path, capsys):
+    places = ["--preset", preset, "--data-dir", str(glue), "--out", str(tmp_path)]
+    command = ["noise", "cola", *places, "--max-length", "8", "--samples", "4"]
+    assert main([*command, "--points", "2"]) == 0
+    run = _results.read(tmp_path / "noise" / "cola-Adam-seed0.json")
+    assert [point["step"] for point in run.curve] == [0, 6]
+    assert main(command) == 2
+    assert "points is 2 there" in capsys.readouterr().err
 
 
 @once
