@@ -4,7 +4,8 @@ import json
 import re
 import shutil
 import tempfile
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
 from unittest import mock
 
 import keras
@@ -15,6 +16,7 @@ from helpers import BACKEND, once, only_on
 from keras_clipada.diagnostics._gradients import noise_norms
 from keras_clipada.experiments import (
     _albert,
+    _finetune,
     _glue,
     _noise,
     _results,
@@ -178,6 +180,21 @@ def test_defaults_are_the_paper_s(task, optimizer, overrides, expected):
     )
     assert settings.arguments.items() >= expected.items()
     assert settings.batch_size == {"cola": 16, "rte": 8}[task]
+
+
+@once
+@pytest.mark.parametrize(("recipe", "folder"), [("paper", ""), ("best", "best")])
+def test_the_published_runs_have_their_recipe_s_settings(recipe, folder):
+    """Otherwise, a stored study could not be given more seeds."""
+    studies = _results.gather([Path(__file__).parents[2] / "results" / folder])
+    assert {task for task, _ in studies} == set(_settings.TASKS)
+    for (task, optimizer), (run, *_) in studies.items():
+        flags = ["finetune", task, "--recipe", recipe, "--optimizer", optimizer]
+        flags += ["--validate-every", str(run.settings["validate_every"])]
+        with mock.patch.object(_finetune, "finetune") as finetune:
+            assert main(flags) == 0
+        (settings,) = finetune.call_args.args[0]
+        assert asdict(settings) | {"data": run.settings["data"]} == run.settings
 
 
 def best_settings(task, optimizer, overrides=None):
