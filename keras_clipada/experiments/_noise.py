@@ -15,9 +15,8 @@ from keras_clipada.diagnostics._minibatches import Batch
 from keras_clipada.experiments import _finetune, _results, _training
 from keras_clipada.experiments._batches import Split
 from keras_clipada.experiments._errors import InputError
+from keras_clipada.experiments._points import KeptPoints
 from keras_clipada.experiments._settings import Settings
-
-PAPER_POINTS = 4
 
 
 def noise(
@@ -30,26 +29,30 @@ def noise(
 ) -> None:
     """Print the tail metrics of each seed, and save its norms and their histograms."""
     figures = require("matplotlib.figure")
+    # In a folder of their own, these do not pass for runs of `finetune`.
+    folder = out / "noise"
+
+    def kept(seed: int) -> KeptPoints:
+        return KeptPoints(folder / f"{settings.task}-seed{seed}-unfinished")
 
     def train(trainer: _training.Trainer, seed: int) -> Any:
-        rows = _Rows(trainer.splits[0], settings.batch_size, seed)
+        split = trainer.splits[0]
+        rows = _Rows(split, settings.batch_size, seed)
+        inputs = split.rows, split.labels.tolist(), settings.batch_size, samples
 
         def measure(model: keras.Model) -> dict[str, Any]:
-            norms, full_norm = noise_norms(model, rows, samples, verbose=True)
-            return {"noise_norms": norms, "full_norm": full_norm}
+            return kept(seed).measured(
+                model, inputs, lambda: noise_norms(model, rows, samples, verbose=True)
+            )
 
         def spaced(last: int) -> set[int]:
             return {round(last * k / (points - 1)) for k in range(points)}
 
         return trainer.train(seed, spaced, measure)
 
-    # In a folder of their own, these do not pass for runs of `finetune`.
-    folder = out / "noise"
-    sizes = {"samples": samples}
-    # Stored runs that name no number of points have the paper's.
-    if points != PAPER_POINTS:
-        sizes["points"] = points
+    sizes = {"samples": samples, "points": points}
     for run in _finetune.runs([settings], seeds, folder, data_dir, train, **sizes):
+        kept(run.seed).discard()
         figure = figures.Figure(figsize=(3.5 * points, 3.2), layout="constrained")
         _report(run, figure)
         path = folder / f"{settings.task}-seed{run.seed}.png"

@@ -15,6 +15,8 @@ from keras_clipada.experiments._settings import TASKS
 
 FORMAT_VERSION = 1
 SCORES = ("val_loss", "accuracy", "mcc")
+PAPER_POINTS = 4
+UNREADABLE = (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError)
 # With these settings unequal, two optimizers were not given the same job.
 _THE_JOB = ("data", "preset", "epochs")
 # Two optimizers can differ in these without any bearing on a comparison.
@@ -48,12 +50,17 @@ def check_writable(folder: Path) -> None:
         ) from error
 
 
+def write_aside(content: dict[str, Any], path: Path) -> Path:
+    """Write a file of a new name next to `path`, for the caller to rename."""
+    partial = path.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
+    partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    return partial
+
+
 def write(run: Run, folder: Path) -> Path:
     """Write a run, unless another job has. A kill leaves the whole file or none."""
     path = folder / f"{_stem(run.settings)}{run.seed}.json"
-    partial = path.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
-    content = {"format_version": FORMAT_VERSION} | asdict(run)
-    partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    partial = write_aside({"format_version": FORMAT_VERSION} | asdict(run), path)
     if not path.exists():
         partial.replace(path)
     elif changes := _changes(read(path).settings, run.settings):
@@ -84,15 +91,11 @@ def read(path: Path) -> Run:
             dict(content["environment"]),
         )
         _check(run)
-    except (
-        OSError,
-        ValueError,
-        KeyError,
-        TypeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except UNREADABLE as error:
         raise InputError(f"{path} is not the result of a run: {error!r}") from error
+    if "samples" in run.settings:
+        # Noise runs that name no number of points have the paper's.
+        run.settings.setdefault("points", PAPER_POINTS)
     return run
 
 
@@ -112,9 +115,13 @@ def _check(run: Run) -> None:
             if not (has_diverged or _is_finite(point[name])):
                 raise ValueError(f"each {name} must be a finite number")
         if "samples" in run.settings:
-            norms = point["noise_norms"]
-            if len(norms) < FEWEST_VALUES or not all(map(_is_finite, norms)):
-                raise ValueError(f"noise_norms must be {FEWEST_VALUES} numbers or more")
+            check_noise(point)
+
+
+def check_noise(point: dict[str, Any]) -> None:
+    norms = point["noise_norms"]
+    if len(norms) < FEWEST_VALUES or not all(map(_is_finite, norms)):
+        raise ValueError(f"noise_norms must be {FEWEST_VALUES} numbers or more")
 
 
 def _is_finite(x: Any) -> bool:

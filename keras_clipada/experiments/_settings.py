@@ -111,7 +111,7 @@ def choose(
     overrides: dict[str, Any],
     batch_size: int | None,
     epochs: int | None,
-    recipe: Recipe = RECIPES["paper"],
+    recipe: Recipe,
     **others: Any,
 ) -> Settings:
     """Return a recipe's settings under `overrides`, which are optimizer arguments."""

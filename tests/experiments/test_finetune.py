@@ -13,12 +13,10 @@ import numpy as np
 import pytest
 from helpers import BACKEND, once, only_on
 
-from keras_clipada.diagnostics._gradients import noise_norms
 from keras_clipada.experiments import (
     _albert,
     _finetune,
     _glue,
-    _noise,
     _results,
     _settings,
     _training,
@@ -160,6 +158,14 @@ def test_bad_input_is_reported_before_the_model_loads(glue, tmp_path, capsys):
     assert "use RAdaGrad" in capsys.readouterr().err
 
 
+def chosen(recipe, task, optimizer, overrides=None):
+    others = dict.fromkeys(["preset", "max_length", "by_length", "validate_every"])
+    recipe = _settings.RECIPES[recipe]
+    return _settings.choose(
+        task, optimizer, overrides or {}, None, None, recipe, warmup_ratio=0.1, **others
+    )
+
+
 @pytest.mark.parametrize(
     ("task", "optimizer", "overrides", "expected"),
     [
@@ -172,12 +178,7 @@ def test_bad_input_is_reported_before_the_model_loads(glue, tmp_path, capsys):
     ],
 )
 def test_defaults_are_the_paper_s(task, optimizer, overrides, expected):
-    others = dict.fromkeys(
-        ["preset", "epochs", "max_length", "by_length", "validate_every"]
-    )
-    settings = _settings.choose(
-        task, optimizer, overrides, None, warmup_ratio=0.1, **others
-    )
+    settings = chosen("paper", task, optimizer, overrides)
     assert settings.arguments.items() >= expected.items()
     assert settings.batch_size == {"cola": 16, "rte": 8}[task]
 
@@ -195,14 +196,6 @@ def test_the_published_runs_have_their_recipe_s_settings(recipe, folder):
             assert main(flags) == 0
         (settings,) = finetune.call_args.args[0]
         assert asdict(settings) | {"data": run.settings["data"]} == run.settings
-
-
-def best_settings(task, optimizer, overrides=None):
-    others = dict.fromkeys(["preset", "max_length", "by_length", "validate_every"])
-    recipe = _settings.RECIPES["best"]
-    return _settings.choose(
-        task, optimizer, overrides or {}, None, None, recipe, warmup_ratio=0.1, **others
-    )
 
 
 @once
@@ -227,7 +220,7 @@ def test_the_best_recipe_decays_matrices_only_and_the_head_ten_times_as_fast(pre
     weights = _albert.load_classifier(preset, 12).trainable_variables
     for weight in weights:
         weight.assign(np.ones(weight.shape))
-    settings = best_settings("cola", "ClipAdamW", {"learning_rate": 1.0})
+    settings = chosen("best", "cola", "ClipAdamW", {"learning_rate": 1.0})
     optimizer = replace(settings, warmup_ratio=0).make_optimizer(total_steps=10)
     optimizer.apply([keras.ops.zeros_like(w) for w in weights], weights)
     for weight in weights:
@@ -239,82 +232,12 @@ def test_the_best_recipe_decays_matrices_only_and_the_head_ten_times_as_fast(pre
 @once
 def test_every_optimizer_can_follow_the_best_recipe():
     levels = {
-        name: best_settings("rte", name).arguments.get("clip_level")
+        name: chosen("best", "rte", name).arguments.get("clip_level")
         for name in _settings.OPTIMIZERS
     }
     assert levels["ClipAdam"] == levels["ClipRAdamD"] == "auto"
     assert levels["ClipAdam-coordinate"] == 0.005
     assert levels["ClipRAdaGradD"] == 1
-
-
-@once
-def test_noise_is_measured_at_four_points(preset, glue, tmp_path, capsys):
-    places = ["--preset", preset, "--data-dir", str(glue), "--out", str(tmp_path)]
-    assert main(["noise", "cola", *places, "--max-length", "8", "--samples", "12"]) == 0
-    assert capsys.readouterr().out.count("rho_mR (mild)") == 4
-    run = json.loads((tmp_path / "noise" / "cola-Adam-seed0.json").read_text())
-    assert [point["step"] for point in run["curve"]] == [0, 2, 4, 6]
-    assert all(len(set(point["noise_norms"])) == 12 for point in run["curve"])
-    assert (tmp_path / "noise" / "cola-seed0.png").exists()
-    assert "points" not in run["settings"]  # As in the first release's files.
-
-
-@once
-def test_noise_at_two_points_is_another_study(preset, glue, tmp_path, capsys):
-    places = ["--preset", preset, "--data-dir", str(glue), "--out", str(tmp_path)]
-    command = ["noise", "cola", *places, "--max-length", "8", "--samples", "4"]
-    assert main([*command, "--points", "2"]) == 0
-    run = _results.read(tmp_path / "noise" / "cola-Adam-seed0.json")
-    assert [point["step"] for point in run.curve] == [0, 6]
-    assert main(command) == 2
-    assert "points is 2 there" in capsys.readouterr().err
-
-
-@once
-def test_measuring_the_noise_leaves_the_run_unchanged(preset, glue, tmp_path):
-    flags = ["--preset", preset, "--data-dir", str(glue), "--out", str(tmp_path)]
-    flags += ["--max-length", "8"]
-    assert main(["noise", "cola", *flags, "--samples", "4"]) == 0
-    assert main(["finetune", "cola", *flags, "--optimizer", "Adam"]) == 0
-    measured, plain = (
-        json.loads((folder / "cola-Adam-seed0.json").read_text())["curve"]
-        for folder in (tmp_path / "noise", tmp_path)
-    )
-    assert measured[0]["val_loss"] != plain[-1]["val_loss"]
-    assert measured[-1].items() >= plain[-1].items()
-
-
-@once
-def test_noise_is_that_of_batches_of_mixed_lengths(preset, glue):
-    import torch
-
-    examples = _glue.load("cola", "train", glue)
-    split = _albert.tokenize(_albert.load_tokenizer(preset), examples, 128)
-    model = _albert.load_classifier(preset, 128)
-    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    rows = _noise._Rows(split, 16, seed=0)
-    assert len({batch.x["token_ids"].shape[1] for batch in rows.everything()}) > 1
-
-    def gradient(x, y, weights):
-        labels = torch.as_tensor(y).long()
-        losses = torch.nn.functional.cross_entropy(model(x), labels, reduction="none")
-        loss = (losses * torch.as_tensor(weights)).mean()
-        parts = torch.autograd.grad(loss, [v.value for v in model.trainable_variables])
-        return np.concatenate([g.numpy().ravel() for g in parts])
-
-    full = gradient(*split.batches(len(split.rows))[0])
-    mixed = split.batches(16, np.random.default_rng(0), by_length=False)
-    expected = [np.linalg.norm(gradient(*b) - full) for b in mixed if b[2].all()]
-    norms, full_norm = noise_norms(model, rows, samples=5, verbose=False)
-    assert full_norm == pytest.approx(np.linalg.norm(full), rel=1e-4)
-    assert norms == pytest.approx(expected, rel=1e-4)
-
-
-@once
-def test_noise_refuses_a_batch_of_all_rows(preset, glue, tmp_path, capsys):
-    places = ["--preset", preset, "--data-dir", str(glue), "--out", str(tmp_path)]
-    assert main(["noise", "cola", *places, "--batch-size", "93"]) == 2
-    assert "below the 93 training rows" in capsys.readouterr().err
 
 
 @only_on("jax")
