@@ -15,7 +15,6 @@ from keras_clipada.experiments import (
     _noise,
     _plot,
     _quadratic,
-    _results,
     _settings,
 )
 from keras_clipada.experiments._errors import InputError
@@ -213,7 +212,7 @@ def _add_noise(commands: Any) -> None:
     parser.add_argument(
         "--points",
         type=_integer(2, 10),
-        default=_results.PAPER_POINTS,
+        default=4,
         help="evenly spaced, from the start to the end (default: %(default)s)",
     )
     parser.set_defaults(run=_run_noise, recipe="paper", validate_every=0)

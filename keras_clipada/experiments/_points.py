@@ -15,7 +15,7 @@ from keras_clipada.experiments._errors import InputError
 
 
 class KeptPoints:
-    """A folder with one file for each point, named after all that decides its value."""
+    """One seed's folder, with a file for each point, named by weights and inputs."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

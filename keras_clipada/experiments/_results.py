@@ -15,7 +15,8 @@ from keras_clipada.experiments._settings import TASKS
 
 FORMAT_VERSION = 1
 SCORES = ("val_loss", "accuracy", "mcc")
-PAPER_POINTS = 4
+# What a noise run has if its file names no number of points.
+_IMPLIED_POINTS = 4
 UNREADABLE = (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError)
 # With these settings unequal, two optimizers were not given the same job.
 _THE_JOB = ("data", "preset", "epochs")
@@ -94,8 +95,7 @@ def read(path: Path) -> Run:
     except UNREADABLE as error:
         raise InputError(f"{path} is not the result of a run: {error!r}") from error
     if "samples" in run.settings:
-        # Noise runs that name no number of points have the paper's.
-        run.settings.setdefault("points", PAPER_POINTS)
+        run.settings.setdefault("points", _IMPLIED_POINTS)
     return run
 
 
