@@ -58,7 +58,7 @@ test-jax test-torch: test-%: .venv/has-dev
 THE_REST := not tutorial and exhaustive and not portable
 FIRST_HALF := tests/test_[a-k]*.py
 test-tensorflow: .venv/has-dev
-	KERAS_BACKEND=tensorflow $(PYTEST) -m "not (tutorial or exhaustive or portable)"
+	KERAS_BACKEND=tensorflow $(PYTEST) -m "not (tutorial or exhaustive or portable) $(ONLY)"
 ifeq ($(ONLY),)
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "not tutorial and portable"
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "$(THE_REST)" $(FIRST_HALF)

@@ -36,11 +36,11 @@ elif BACKEND == "jax":
 
 
 def pytest_configure(config):
-    # These older code generators compile three times as fast, after the same rewrites.
-    # XLA aborts on a flag that it does not know, and `make test-all` uses the default.
-    is_quick = "not exhaustive" in config.option.markexpr
-    if is_quick and BACKEND == "jax" and jax.__version_info__[:2] == (0, 10):
-        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    # XLA's older code generators compile much faster, after the same rewrites.
+    # `make test-all` uses the default ones.
+    if "not exhaustive" in config.option.markexpr:
+        option = "xla_cpu_disable_new_fusion_emitters"
+        os.environ["XLA_FLAGS"] += f" --xla_backend_extra_options={option}"
 
 
 @pytest.fixture(autouse=True)
