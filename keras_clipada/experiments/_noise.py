@@ -53,7 +53,7 @@ def noise(
     sizes = {"samples": samples, "points": points}
     for run in _finetune.runs([settings], seeds, folder, data_dir, train, **sizes):
         kept(run.seed).discard()
-        figure = figures.Figure(figsize=(3.5 * points, 3.2), layout="constrained")
+        figure = figures.Figure(figsize=(4.2 * points, 3.2), layout="constrained")
         _report(run, figure)
         path = folder / f"{settings.task}-seed{run.seed}.png"
         figure.savefig(path, dpi=90)
