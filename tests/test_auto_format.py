@@ -1,9 +1,11 @@
-"""Runs that were saved with format 1 of "auto" go on without a jump.
+"""Runs that were saved with an older format of "auto" go on without a jump.
 
-`saved/auto-format-1.npz` has what the last release with that format stored and then
-did. Running this file with that release wrote it. Never rewrite it.
+`saved/auto-format-N.npz` has what the last release with format N stored and then did.
+Running this file with that release wrote it. Never rewrite one.
 """
 
+import sys
+from functools import partial
 from pathlib import Path
 
 import keras
@@ -15,9 +17,9 @@ from helpers import (
     everything,
     fit,
     make,
-    portable_but,
     small_data,
     stepper,
+    sweep,
     values,
 )
 from test_saved_files import adam, wrapped
@@ -25,15 +27,37 @@ from test_saved_files import adam, wrapped
 from keras_clipada import Clipped
 
 SAVED = Path(__file__).parent / "saved"
-RELEASED = SAVED / "auto-format-1.npz"
-FILES = {"adam-from-jax": adam, "wrapped-adamw-from-torch": wrapped}
+FILES = {
+    "adam-from-jax": (1, adam),
+    "wrapped-adamw-from-torch": (1, wrapped),
+    "adam-auto-2-from-jax": (2, adam),
+    "wrapped-adamw-auto-2-from-torch": (2, wrapped),
+    "noted-from-torch": (
+        2,
+        lambda: make("ClipRAdamD", clip_level="auto", use_ema=True),
+    ),
+    "noted-wrapped-from-torch": (2, wrapped),
+}
+auto = partial(make, clip_level="auto")
 OPTIMIZERS = {
-    "ClipAdam": lambda: make("ClipAdam", clip_level="auto"),
-    "ClipRAdaGradD": lambda: make("ClipRAdaGradD", clip_level="auto", beta_1=0.5),
-    "ClipSGD": lambda: make("ClipSGD", 1e-4, clip_level="auto"),
+    "ClipAdam": partial(auto, "ClipAdam"),
+    "ClipRAdaGradD": partial(auto, "ClipRAdaGradD", beta_1=0.5),
+    "ClipSGD": partial(auto, "ClipSGD", 1e-4),
     "Clipped": lambda: Clipped(keras.optimizers.Adam(), clip_level="auto"),
+    "ClipAdam-variable": partial(auto, "ClipAdam", clip_mode="variable"),
+    "ClipAdam-global": partial(auto, "ClipAdam", clip_mode="global"),
 }
 BEFORE, AFTER = 400, 30
+# The size of each variable's gradient at step t. The noise is skewed, which raises the
+# level. Format 2 also lowered the level of a norm that kept falling.
+SIZES = {
+    "large": lambda t: (50, 50),
+    "small": lambda t: (1e-3, 1e-3),
+    "unequal": lambda t: (50, 0.05),
+    "falling": lambda t: (1e6 * 0.99**t,) * 2,
+}
+RUNS = [(1, name, "large") for name in list(OPTIMIZERS)[:4]]
+RUNS += [(2, name, size) for name in OPTIMIZERS for size in SIZES]
 
 
 def start(name):
@@ -42,35 +66,55 @@ def start(name):
     return optimizer, variables, stepper(optimizer, variables, compiled=True)
 
 
-def steps(step, variables, times):
-    """Return the moves for large, skewed gradients, which raise the level."""
-    path = [np.concatenate(values(variables), axis=None)]
+def steps(step, variables, size, times):
+    """Return the moves of all weights. Each starts from 0, to keep all its digits."""
+    moves = []
     for t in times:
-        rng = np.random.default_rng(t)
-        step([(50 * rng.pareto(2, v.shape)).astype("float32") for v in variables])
-        path.append(np.concatenate(values(variables), axis=None))
-    return np.diff(path, axis=0)
+        rng, pairs = (
+            np.random.default_rng(t),
+            zip(variables, SIZES[size](t), strict=True),
+        )
+        for variable in variables:
+            variable.assign(np.zeros(variable.shape, "float32"))
+        step([(scale * rng.pareto(2, v.shape)).astype("float32") for v, scale in pairs])
+        moves.append(np.concatenate(values(variables), axis=None))
+    return np.array(moves)
+
+
+def without_level(model):
+    variables = model.weights + model.optimizer.variables
+    return values([v for v in variables if not v.name.startswith("level_")])
 
 
 def one_more_update(model):
     """Return all but the level's state, after the two batches that a window lacks."""
     model.jit_compile = False
     fit(model, small_data(rows=32))
-    variables = model.weights + model.optimizer.variables
-    return values([v for v in variables if not v.name.startswith("level_")])
+    return without_level(model)
 
 
-def released(prefix):
-    with np.load(RELEASED) as arrays:
+def key(version, name, size):
+    return name if version == 1 else f"{name}, {size}"
+
+
+def released(version, prefix):
+    with np.load(SAVED / f"auto-format-{version}.npz") as arrays:
         return [arrays[key] for key in arrays if key.startswith(prefix + "/")]
 
 
-@pytest.mark.parametrize("name", portable_but(OPTIMIZERS, "ClipAdam"))
-def test_the_steps_go_on_as_they_would_have(name):
+@pytest.mark.parametrize(
+    ("version", "name", "size"),
+    sweep(
+        RUNS,
+        lambda version, name, size: size == "large" or name == "ClipAdam",
+        lambda version, name, size: (name, size) == ("ClipAdam", "large"),
+    ),
+)
+def test_the_steps_go_on_as_they_would_have(version, name, size):
     optimizer, variables, step = start(name)
-    optimizer.set_weights(released(f"{name}/state"))
-    (expected,) = released(f"{name}/steps")
-    actual = steps(step, variables, range(BEFORE, BEFORE + AFTER))
+    optimizer.set_weights(released(version, f"{key(version, name, size)}/state"))
+    (expected,) = released(version, f"{key(version, name, size)}/steps")
+    actual = steps(step, variables, size, range(BEFORE, BEFORE + AFTER))
     errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(
         expected, axis=1
     )
@@ -81,23 +125,24 @@ def test_the_steps_go_on_as_they_would_have(name):
 @pytest.mark.parametrize("case", FILES)
 @pytest.mark.portable
 def test_a_file_opens_whole_and_takes_the_update_that_it_would_have(case):
+    version, make_optimizer = FILES[case]
     loaded = keras.saving.load_model(SAVED / f"{case}.keras")
-    from_weights = built(FILES[case]())
+    from_weights = built(make_optimizer())
     from_weights.load_weights(SAVED / f"{case}.weights.h5")
     assert_close(everything(from_weights), everything(loaded), 0)
-    assert_close(one_more_update(loaded), released(case), 1e-4)
+    assert_close(one_more_update(loaded), released(version, case), 1e-4)
 
 
 if __name__ == "__main__":
-    record = {}
-    for case in FILES:
+    version, record = int(sys.argv[1]), {}
+    for case in (case for case in FILES if FILES[case][0] == version):
         record[case] = one_more_update(keras.saving.load_model(SAVED / f"{case}.keras"))
-    for name in OPTIMIZERS:
-        optimizer, variables, step = start(name)
-        steps(step, variables, range(BEFORE))
-        record[f"{name}/state"] = [np.array(v.numpy()) for v in optimizer.variables]
-        record[f"{name}/steps"] = [
-            steps(step, variables, range(BEFORE, BEFORE + AFTER))
-        ]
+    for run in (run for run in RUNS if run[0] == version):
+        optimizer, variables, step = start(run[1])
+        steps(step, variables, run[2], range(BEFORE))
+        state = [np.array(v.numpy()) for v in optimizer.variables]
+        after = steps(step, variables, run[2], range(BEFORE, BEFORE + AFTER))
+        record[f"{key(*run)}/state"] = state
+        record[f"{key(*run)}/steps"] = [after.astype("float32")]
     arrays = {f"{k}/{i}": a for k, each in record.items() for i, a in enumerate(each)}
-    np.savez_compressed(RELEASED, **arrays)
+    np.savez_compressed(SAVED / f"auto-format-{version}.npz", **arrays)
