@@ -70,6 +70,7 @@ def run(
     for t, g in enumerate(gradients):
         gamma = learning_rate(t) if callable(learning_rate) else learning_rate
         eta_t = gamma**2 if eta == "lr_squared" else eta
+        epsilon_t = epsilon(t) if callable(epsilon) else epsilon
         c = clip(g, clip_level, clip_mode)
         for i, square in enumerate(squared_norms(c, accumulator_mode)):
             m[i] = beta_1 * m[i] + (1 - beta_1) * c[i]
@@ -79,13 +80,13 @@ def run(
             else:
                 b2[i] = b2[i] + eta_t * square
             used, n = (previous, t) if delays else (b2[i], t + 1)
-            direction, eps = m[i], epsilon
+            direction, eps = m[i], epsilon_t
             if bias_correction:
                 direction = direction / (1 - beta_1 ** (t + 1))
                 if n:
                     start = beta_2**n * b0**2
                     used = start + (used - start) / (1 - beta_2**n)
-                    eps = epsilon / np.sqrt(1 - beta_2**n)
+                    eps = epsilon_t / np.sqrt(1 - beta_2**n)
             x[i] = x[i] * (1 - gamma * weight_decay)
             x[i] = x[i] - gamma * direction / (np.sqrt(used) + eps)
     return x

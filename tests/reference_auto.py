@@ -11,52 +11,61 @@ import numpy as np
 
 class Level:
     def __init__(self):
-        self.norms = []
-        self.median = self.fall = self.boost = self.drift = self.chance = 0.0
+        self.norms, self.boost = [], 1.0
+        self.median = self.drift = self.chance = self.lean = 0.0
+        self.steps = self.reversals = self.clipped = self.far = 0.0
 
     def see(self, g):
-        """Return the median, its recent fall and the boost that apply to `g`."""
+        """Return the base and the level that apply to `g`."""
         norm = np.linalg.norm(g)
         self.norms.append(norm)
-        t = len(self.norms)
-        if t <= 3:
-            self.median = statistics.median(self.norms) if t == 3 else 0.0
-            return self.median, 0.0, 1.0
-        last = self.norms[-6:]
+        t, last = len(self.norms), self.norms[-6:]
+        if t == 3:
+            self.median = statistics.median(self.norms)
         if t >= 6 and min(last) > self.median:
             self.median = min(last)
-        if max(last) < self.median:
-            self.median = max(last)
-        now = self.median, self.fall, math.exp(self.boost)
+        self.median = min(self.median, max(last))
+        base = max(1, self.median)
+        level = base * self.boost
 
-        cut = min(max(norm / (self.median * now[2]) - 1, 0), 2) * g / norm
+        self.boost *= math.exp(0.004 if self.is_biased(g, norm / level, t) else -0.001)
+        self.boost = min(max(self.boost, 1), 32)
+        if t > 3:
+            pace = max(0.025, 0.5 / math.sqrt(t))
+            self.median *= math.exp(pace if norm > self.median else -pace)
+        return base, level
+
+    def is_biased(self, g, levels, t):
         keep = min(t / (t + 2), 1 - 1 / 2000)
+        lean = np.sum(g * self.drift)
+        self.steps = keep * self.steps + 1
+        self.reversals = keep * self.reversals + (lean * self.lean < 0)
+        self.lean = lean
+        self.clipped = keep * self.clipped + (levels > 1)
+        self.far = keep * self.far + (levels > 4)
+        cut = min(max(levels - 1, 0), 2) * g / np.linalg.norm(g)
         self.drift = keep * self.drift + cut
         self.chance = keep**2 * self.chance + cut @ cut
-        is_biased = self.drift @ self.drift > 1.5 * (self.chance + 2)
-        self.boost += 0.004 if is_biased else -0.001
-        self.boost = min(max(self.boost, 0), math.log(32))
-
-        move = max(0.025, 0.5 / math.sqrt(t)) * (1 if norm > self.median else -1)
-        self.median *= math.exp(move)
-        self.fall += -move - self.fall / 300
-        return now
+        return (
+            self.drift @ self.drift > 1.5 * (self.chance + 2)
+            and self.far < self.clipped / 4
+            and self.reversals < 0.55 * self.steps
+        )
 
 
 def handed_on(gradients, mode, ceiling=None):
-    """Yield what the update rule is given, for each item of `gradients`."""
+    """Return what the update rule is given at each step, and the factors on epsilon."""
     indices = range(len(gradients[0]))
     groups = [[i] for i in indices] if mode == "variable" else [list(indices)]
-    levels = [Level() for _ in groups]
+    levels, given, factors = [Level() for _ in groups], [], []
     for gradient in gradients:
-        clipped, bases = [], []
-        for group, level in zip(groups, levels, strict=True):
+        clipped, gains = [], []
+        for group, follower in zip(groups, levels, strict=True):
             g = np.concatenate([np.ravel(gradient[i]) for i in group]).astype("float64")
-            base, fall, boost = level.see(g)
-            if ceiling is not None and base > ceiling and fall > 0.7:
-                base = max(base * math.exp(-6 * (fall - 0.7)), ceiling)
-            factor = min(1, base * boost / np.linalg.norm(g))
+            base, level = follower.see(g)
+            gains.append(1 if ceiling is None else min(1, ceiling / base))
+            factor = gains[-1] * min(1, level / np.linalg.norm(g))
             clipped += [factor * np.asarray(gradient[i], "float64") for i in group]
-            bases.append(base)
-        divisor = 1 if ceiling is None else max(max(bases) / ceiling, 1)
-        yield [c / divisor for c in clipped]
+        given.append(clipped)
+        factors.append(max(gains))
+    return given, factors

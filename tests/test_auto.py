@@ -18,12 +18,17 @@ START = [np.zeros((2, 3)), np.zeros(4)]
 
 
 def eventful():
-    """Return skewed gradients that sink, then jump down and up, with spikes."""
+    """Return gradients with a phase for each part of the rule.
+
+    They are skewed and sink, jump down and up, get corrupt batches, and then overshoot.
+    """
     rng = np.random.default_rng(0)
-    scales = [*np.geomspace(1e5, 1e3, 120), *[0.02] * 60, *[30.0] * 60]
-    scales[0], scales[150], scales[200] = 1e-6, 1e12, 1e-9
+    scales = [*np.geomspace(1e5, 1e4, 80), *[0.02] * 20, *[30.0] * 220]
+    scales[0], scales[90], scales[120] = 1e-6, 1e12, 1e-9
+    scales[140:200:4] = [1e4] * 15
+    scales[200::2] = [-200.0] * 60
     return [
-        [(scale * (rng.pareto(2, w.shape) - 0.6)).astype("float32") for w in START]
+        [(scale * (rng.pareto(2, w.shape) - 0.1)).astype("float32") for w in START]
         for scale in scales
     ]
 
@@ -59,21 +64,24 @@ def levels(norms):
     ("name", "mode", "b0"),
     sweep(
         [
+            ("ClipAdam", None, 0.0),
             ("ClipAdam", "variable", 0.0),
             ("ClipAdam", "global", 0.0),
-            ("ClipRAdaGradD", "global", 1.0),
+            ("ClipRAdaGradD", None, 1.0),
             ("ClipAdaGrad", "variable", 50.0),
         ],
-        lambda name, mode, b0: b0 < 50,
-        lambda name, mode, b0: mode == "variable",
+        lambda name, mode, b0: b0 < 50 and mode != "global",
+        lambda name, mode, b0: (name, mode) == ("ClipAdam", None),
     ),
 )
 def test_our_classes_follow_the_transcription(name, mode, b0):
-    optimizer = make(name, 0.01, clip_level="auto", clip_mode=mode, b0=b0)
+    modes = {"clip_mode": mode} if mode else {}
+    optimizer = make(name, 0.01, clip_level="auto", b0=b0, epsilon=0.01, **modes)
     config = optimizer.get_config()
-    names = "eta", "b0", "accumulator_mode", "beta_1", "beta_2", "epsilon"
-    rule = {key: config[key] for key in (*names, "bias_correction") if key in config}
-    given = reference_auto.handed_on(eventful(), mode, ceiling=max(b0, 1))
+    names = "eta", "b0", "accumulator_mode", "beta_1", "beta_2", "bias_correction"
+    rule = {key: config[key] for key in names if key in config}
+    given, gains = reference_auto.handed_on(eventful(), mode or "global", max(b0, 1))
+    rule["epsilon"] = 0.01 if b0 else lambda t: 0.01 * gains[t]
     assert_close(
         train(optimizer, START, eventful(), compiled=True),
         reference.run(name, START, given, learning_rate=0.01, **rule),
@@ -91,14 +99,14 @@ def test_our_classes_follow_the_transcription(name, mode, b0):
 @pytest.mark.portable
 def test_a_wrapped_optimizer_follows_the_transcription(inner, ceiling, mode):
     wrapped = Clipped(inner(0.01), clip_level="auto", clip_mode=mode)
-    given = list(reference_auto.handed_on(eventful(), mode, ceiling))
+    given, _ = reference_auto.handed_on(eventful(), mode, ceiling)
     np.testing.assert_allclose(
         path(wrapped, eventful()), path(inner(0.01), given), rtol=1e-3, atol=1e-4
     )
 
 
 @once
-@pytest.mark.parametrize("before", [1e-6, 1.0, 1e6])
+@pytest.mark.parametrize("before", [1e4, 1e9])
 @pytest.mark.parametrize("change", [1e-3, 1e3])
 def test_the_level_follows_a_thousandfold_change_within_50_steps(before, change):
     noise = np.random.default_rng(1).lognormal(0, 0.5, 400)
@@ -106,6 +114,45 @@ def test_the_level_follows_a_thousandfold_change_within_50_steps(before, change)
     ratios = (levels(scales * noise) / scales)[349:]
     assert ratios.min() > 0.5
     assert ratios.max() < 2
+
+
+@once
+@pytest.mark.parametrize("size", [1e-12, 1e-3, 0.1])
+def test_the_level_is_never_below_one(size):
+    norms = np.repeat([100, size], 40) * np.random.default_rng(1).lognormal(0, 0.5, 80)
+    found = levels(norms)
+    assert found.min() >= 1
+    assert found[-30:] == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("mode", [None, "variable"])
+def test_it_is_keras_level_of_one_while_the_usual_norm_is_below_that(mode):
+    rng = np.random.default_rng(0)
+    gradients = [
+        [rng.normal(size=w.shape) * (50 if t % 9 == 4 else 0.01) for w in START]
+        for t in range(40)
+    ]
+    ours = ClipAdam(0.01, clip_level="auto", **({"clip_mode": mode} if mode else {}))
+    theirs = Adam(0.01, **{"clipnorm" if mode else "global_clipnorm": 1})
+    assert_close(path(ours, gradients), path(theirs, gradients))
+
+
+@once
+@pytest.mark.parametrize("given", [{}, {"clip_mode": "variable"}], ids=str)
+def test_the_mode_is_global_unless_one_is_given_and_a_config_keeps_that(given):
+    optimizer = ClipAdam(clip_level="auto", **given)
+    copy = ClipAdam.from_config(optimizer.get_config())
+    assert optimizer.clip_mode == copy.clip_mode == given.get("clip_mode", "global")
+    for each in (optimizer, copy):
+        each.build([keras.Variable(w) for w in START])
+    assert [v.shape for v in copy.variables] == [v.shape for v in optimizer.variables]
+
+
+@once
+def test_a_variable_whose_square_underflows_gets_no_huge_step():
+    moved = path(ClipAdam(0.01, clip_level="auto"), [[[1e22], [1]]] * 9, [[0], [0]])
+    assert np.abs(np.diff(moved, axis=0)).max() < 0.0101
 
 
 @once
@@ -152,7 +199,7 @@ each_sgd = pytest.mark.parametrize("sgd", SGDS.values(), ids=SGDS)
 
 
 @each_sgd
-@pytest.mark.parametrize("size", [1e-4, 400.0])
+@pytest.mark.parametrize("size", [1e-4, 100.0])
 @pytest.mark.exhaustive
 def test_sgd_steps_by_its_rate_times_the_gradient(sgd, size):
     # Each of these is below the level, which starts at `size`.
@@ -164,19 +211,21 @@ def test_sgd_steps_by_its_rate_times_the_gradient(sgd, size):
 @pytest.mark.parametrize(
     ("rate", "weight", "longest"),
     sweep(
-        [(0.1, 0.0, 0.5), (0.1, 200.0, 20.0), (3.0, 0.0, 3.0)],
+        [(0.1, 0.0, 0.15), (0.1, 200.0, 4.0), (3.0, 0.0, 3.0)],
         lambda rate, weight, longest: weight > 0,
     ),
 )
 def test_a_step_of_sgd_is_bounded(sgd, rate, weight, longest):
-    assert lengths(sgd(rate), [1e9] * 3, weight)[2] == pytest.approx(longest)
+    # The first two steps, at level 1, cancel.
+    steps = lengths(sgd(rate), [1e9, -1e9, 1e9], weight)
+    assert steps[2] == pytest.approx(longest, rel=1e-5)
 
 
 @once
 def test_the_bound_of_each_variable_comes_from_its_own_weights():
     optimizer = ClipSGD(0.1, clip_level="auto", clip_mode="variable")
-    after = train(optimizer, [[200.0], [0.0]], [[[1e9], [1e9]]] * 3)
-    assert_close(after, [180, -0.5])
+    after = train(optimizer, [[200.0], [0.0]], [[[g], [g]] for g in (1e9, -1e9, 1e9)])
+    assert_close(after, [196, -0.15])
 
 
 @once
@@ -185,7 +234,8 @@ def test_the_bound_allows_for_momentum_and_for_sgd_in_one_group():
     inner = groups(Adam(), {"kernel": SGD(0.01, momentum=0.9)})
     variables = [keras.Variable([0.0], name=name) for name in ("kernel", "bias")]
     step = stepper(Clipped(inner, clip_level="auto"), variables)
-    for _ in range(3):
-        step([[1e9], [0.0]])
-    # Momentum will go on to make ten times this of it.
-    assert_close(values(variables[:1]), [-0.05])
+    for gradient in (1e9, -0.9, 1e9):
+        (before,) = values(variables[:1])
+        step([[gradient], [0.0]])
+    # The second step stops the first. Momentum will make ten times this of the third.
+    assert_close(values(variables[:1]), [before - 0.015])

@@ -5,28 +5,52 @@ Running this file with that release wrote it. Never rewrite one.
 """
 
 import sys
+import zipfile
 from functools import partial
+from itertools import permutations
 from pathlib import Path
 
+import h5py
 import keras
 import numpy as np
 import pytest
 from helpers import (
     assert_close,
     built,
+    count,
     everything,
     fit,
     make,
+    once,
     small_data,
     stepper,
     sweep,
     values,
 )
-from test_saved_files import adam, wrapped
+from numpy.linalg import norm
 
-from keras_clipada import Clipped
+from keras_clipada import Clipped, WarmupLinearDecay
 
 SAVED = Path(__file__).parent / "saved"
+
+
+def adam():
+    optimizer = make(
+        "ClipAdamW",
+        WarmupLinearDecay(0.05, 30),
+        clip_level="auto",
+        gradient_accumulation_steps=3,
+    )
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    return optimizer
+
+
+def wrapped():
+    inner = keras.optimizers.AdamW(0.05, gradient_accumulation_steps=3, amsgrad=True)
+    inner.exclude_from_weight_decay(var_names=["bias"])
+    return Clipped(inner, clip_level="auto")
+
+
 FILES = {
     "adam-from-jax": (1, adam),
     "wrapped-adamw-from-torch": (1, wrapped),
@@ -102,24 +126,71 @@ def released(version, prefix):
         return [arrays[key] for key in arrays if key.startswith(prefix + "/")]
 
 
+def resumed(version, name, size):
+    """Return the steps after loading, and those that the release went on to take."""
+    optimizer, variables, step = start(name)
+    optimizer.set_weights(released(version, f"{key(version, name, size)}/state"))
+    (expected,) = released(version, f"{key(version, name, size)}/steps")
+    return steps(step, variables, size, range(BEFORE, BEFORE + AFTER)), expected
+
+
+def in_file(name, folder):
+    """Return the optimizer's variables, as they are in a `.keras` file."""
+    with zipfile.ZipFile(SAVED / name) as archive:
+        path = archive.extract("model.weights.h5", folder)
+    with h5py.File(path) as file:
+        stored = file["optimizer/vars"]
+        return [stored[key][()] for key in sorted(filter(str.isdigit, stored), key=int)]
+
+
 @pytest.mark.parametrize(
     ("version", "name", "size"),
     sweep(
-        RUNS,
+        [run for run in RUNS if run[2] != "falling"],
         lambda version, name, size: size == "large" or name == "ClipAdam",
         lambda version, name, size: (name, size) == ("ClipAdam", "large"),
     ),
 )
 def test_the_steps_go_on_as_they_would_have(version, name, size):
-    optimizer, variables, step = start(name)
-    optimizer.set_weights(released(version, f"{key(version, name, size)}/state"))
-    (expected,) = released(version, f"{key(version, name, size)}/steps")
-    actual = steps(step, variables, size, range(BEFORE, BEFORE + AFTER))
-    errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(
-        expected, axis=1
-    )
+    actual, expected = resumed(version, name, size)
+    errors = norm(actual - expected, axis=1) / norm(expected, axis=1)
     assert errors[0] < 1e-3
     assert errors.max() < 0.25
+
+
+@once
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_run_whose_norm_was_collapsing_keeps_the_size_of_its_steps(name):
+    """Format 2 cut these gradients to a thousandth of the median, and this does not."""
+    actual, expected = resumed(2, name, "falling")
+    ratios = norm(actual, axis=1) / norm(expected, axis=1)
+    assert ratios.min() > 0.25
+    assert ratios.max() < 2
+
+
+@once
+@pytest.mark.parametrize("name", ["ClipAdam", "ClipAdam-variable", "Clipped"])
+def test_a_level_that_was_saved_below_one_rises_to_it(name):
+    optimizer, variables, step = start(name)
+    optimizer.set_weights(released(2, f"{name}, small/state"))
+    steps(step, variables, "small", range(600))
+    before = count(optimizer.clipped_steps)
+    step([np.full(v.shape, 0.14, "float32") for v in variables])  # Its norm is 0.94.
+    assert count(optimizer.clipped_steps) == before
+
+
+@once
+@pytest.mark.parametrize("names", [*permutations(["ClipAdam", "ClipAdam-variable"])])
+def test_a_state_goes_on_in_the_other_mode_that_has_its_shapes(names):
+    (first, *running), (second, *other) = map(start, names)
+    steps(*reversed(running), "large", range(100))
+    second.set_weights([np.array(v.numpy()) for v in first.variables])
+    expected, actual = (
+        steps(*reversed(each), "large", range(100, 130)) for each in (running, other)
+    )
+    ratios = norm(actual, axis=1) / norm(expected, axis=1)
+    assert ratios.min() > 0.5
+    assert ratios.max() < 2
 
 
 @pytest.mark.parametrize("case", FILES)
@@ -130,7 +201,21 @@ def test_a_file_opens_whole_and_takes_the_update_that_it_would_have(case):
     from_weights = built(make_optimizer())
     from_weights.load_weights(SAVED / f"{case}.weights.h5")
     assert_close(everything(from_weights), everything(loaded), 0)
-    assert_close(one_more_update(loaded), released(version, case), 1e-4)
+    actual, expected = one_more_update(loaded), released(version, case)
+    # These two have a median that crosses 1, where the level no longer follows it.
+    is_near = case in ("adam-auto-2-from-jax", "noted-from-torch")
+    assert_close(actual, expected, 1e-2 if is_near else 1e-4)
+    weights = slice(len(loaded.weights))
+    assert_close(actual[weights], expected[weights], 1e-4)
+
+
+@once
+def test_a_file_saved_after_assigning_global_clipnorm_opens_and_clips_there(tmp_path):
+    """It is from a release that ignored the assignment, and so trained with "auto"."""
+    name = "assigned-global-clipnorm.keras"
+    optimizer = keras.saving.load_model(SAVED / name).optimizer
+    assert_close(values(optimizer.variables), in_file(name, tmp_path), 0)
+    assert (optimizer.clip_level, optimizer.clip_mode) == (0.01, "global")
 
 
 if __name__ == "__main__":

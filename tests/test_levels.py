@@ -5,6 +5,7 @@ import math
 import keras
 import numpy as np
 import pytest
+import reference
 from helpers import CLIP_CLASSES, assert_close, make, stepper, sweep, train, values
 from inner import Plain
 from scipy import stats
@@ -73,17 +74,31 @@ def test_a_skipped_update_leaves_the_level_alone(level):
     assert_close([with_nan[1::2]], [of_one_number(level, norms)])
 
 
-@each_level
 @each_mode
 @pytest.mark.exhaustive
-def test_rescaling_the_loss_rescales_the_level(level, mode):
+def test_rescaling_the_loss_rescales_a_quantile(mode):
     rng = np.random.default_rng(0)
     gradients = [[rng.pareto(2, (7, 9)), rng.normal(size=3)] for _ in range(60)]
+    level = LEVELS["quantile"]
     plain = clipped(level, gradients, mode)
     for scale in (2.0**-20, 2.0**80):
         optimizer = ClipSGD(2**-10 / scale, clip_level=level, clip_mode=mode)
         scaled = moves(optimizer, [[g * scale for g in gs] for gs in gradients])
         assert_close([c * 2**10 for c in scaled], plain, 1e-4)
+
+
+@each_mode
+@pytest.mark.exhaustive
+def test_rescaling_a_loss_whose_norms_are_far_above_one_rescales_auto(mode):
+    rng = np.random.default_rng(0)
+    gradients = [[rng.pareto(2, (7, 9)), rng.normal(size=3)] for _ in range(60)]
+
+    def steps(scale):
+        optimizer = ClipSGD(2**-10 / scale, clip_level="auto", clip_mode=mode)
+        scaled = moves(optimizer, [[g * scale for g in gs] for gs in gradients])
+        return [c[2:] * 2**10 for c in scaled]  # The first two are at level 1.
+
+    assert_close(steps(2.0**80), steps(2.0**10), 1e-4)
 
 
 @each_level
@@ -105,24 +120,39 @@ def test_the_size_of_a_first_step_spike_leaves_no_trace(name):
     assert after(1e30)[0][1] > 0
 
 
-def auto_levels(signs):
-    """Return the level at each spike: every tenth gradient, 100 times the others."""
-    rng = np.random.default_rng(0)
-    gradients = rng.choice([-1.0, 1.0], size=(600, 2, 50))
-    gradients[9::10] = 100 * np.resize(signs, 60)[:, None, None]
+def auto_levels(spikes, between=None):
+    """Return the level at every tenth gradient, as a multiple of the usual norm.
+
+    Those gradients are `spikes`, in turn, times a vector of ones. The others are random
+    signs, or else `between` in turn times that vector.
+    """
+    gradients = np.random.default_rng(0).choice([-1.0, 1.0], size=(600, 2, 50))
+    if between is not None:
+        gradients[:] = np.resize(between, 600)[:, None, None]
+    gradients[9::10] = np.resize(spikes, 60)[:, None, None]
     steps = clipped("auto", [list(g) for g in gradients])
     return np.abs(steps[0][9::10, 0])
 
 
 @pytest.mark.exhaustive
 def test_auto_stays_at_the_median_while_the_cut_off_parts_cancel():
-    np.testing.assert_allclose(auto_levels([1, -1])[5:], 1, rtol=0.15)
+    np.testing.assert_allclose(auto_levels([100, -100])[5:], 1, rtol=0.15)
 
 
 @pytest.mark.portable
 def test_auto_rises_while_the_cut_off_parts_point_one_way():
-    levels = auto_levels([1])
-    assert levels[-1] / levels[9] == pytest.approx(math.exp(0.004 * 500), rel=0.1)
+    levels = auto_levels([3.9])
+    assert levels[35] / levels[10] == pytest.approx(math.exp(0.004 * 250), rel=0.1)
+
+
+@pytest.mark.portable
+def test_auto_stops_short_of_batches_that_lie_beyond_a_gap():
+    assert auto_levels([100]).max() < 1.25
+
+
+@pytest.mark.exhaustive
+def test_auto_does_not_rise_while_each_step_undoes_the_last():
+    assert auto_levels([3.9], between=[-1, 1]).max() < 1.5
 
 
 @each_mode
@@ -143,4 +173,7 @@ def test_auto_takes_many_variables_and_missing_gradients(mode):
         None if i == 1 else np.ones_like(w, "float32") for i, w in enumerate(weights)
     ]
     after = train(probe("auto", mode), weights, [gradient] * 4)
-    assert_close(after, [0 if g is None else -2 * g for g in gradient])
+    # Two steps are at level 1, and two at the norm itself.
+    present = [g for g in gradient if g is not None]
+    first = iter(reference.clip(present, 1, mode))
+    assert_close(after, [0 if g is None else -2 * (g + next(first)) for g in gradient])

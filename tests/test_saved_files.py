@@ -17,32 +17,14 @@ from helpers import (
     everything,
     fit,
     make,
-    once,
     portable_but,
     small_model,
 )
 
-from keras_clipada import Clipped, QuantileClipLevel, WarmupLinearDecay
+from keras_clipada import Clipped, QuantileClipLevel
 
 SAVED = Path(__file__).parent / "saved"
 EPOCHS = 4
-
-
-def adam():
-    optimizer = make(
-        "ClipAdamW",
-        WarmupLinearDecay(0.05, 30),
-        clip_level="auto",
-        gradient_accumulation_steps=3,
-    )
-    optimizer.exclude_from_weight_decay(var_names=["bias"])
-    return optimizer
-
-
-def wrapped():
-    inner = keras.optimizers.AdamW(0.05, gradient_accumulation_steps=3, amsgrad=True)
-    inner.exclude_from_weight_decay(var_names=["bias"])
-    return Clipped(inner, clip_level="auto")
 
 
 def fine_tuning():
@@ -59,18 +41,17 @@ def fine_tuning():
 
 
 CASES = {
-    "adam-auto-2-from-jax": adam,
     "adagrad-from-tensorflow": lambda: make(
         "ClipRAdaGradD", clip_level=QuantileClipLevel(0.4, 1.5), beta_1=0.5
     ),
     "delayed-adam-from-torch": lambda: make(
         "ClipRAdamD", 0.002, accumulator_mode="variable", use_ema=True
     ),
-    "wrapped-adamw-auto-2-from-torch": wrapped,
     "fine-tuning-from-torch": fine_tuning,
-    # These two have the note of what their state means.
-    "noted-from-torch": lambda: make("ClipRAdamD", clip_level="auto", use_ema=True),
-    "noted-wrapped-from-torch": wrapped,
+    "auto-3-from-torch": lambda: make("ClipAdam", 0.05, clip_level="auto"),
+    "wrapped-auto-3-from-torch": lambda: Clipped(
+        keras.optimizers.AdamW(0.05), clip_level="auto", clip_mode="variable"
+    ),
     "tracking-from-torch": lambda: make("ClipAdam", 0.05, track_variables=True),
 }
 
@@ -92,16 +73,6 @@ def test_saved_files_resume_as_if_training_had_not_stopped(case):
     fit(whole, epochs=2)
     fit(loaded, epochs=2)
     assert_close(everything(loaded), everything(whole), 1e-4)
-
-
-@once
-def test_a_file_saved_after_assigning_global_clipnorm_opens_and_clips_there():
-    """It is from a release that ignored the assignment, and so trained with "auto"."""
-    whole = small_model(make("ClipAdam", 0.05, clip_level="auto"))
-    fit(whole, epochs=EPOCHS)
-    loaded = keras.saving.load_model(SAVED / "assigned-global-clipnorm.keras")
-    assert_close(everything(loaded), everything(whole), 1e-4)
-    assert (loaded.optimizer.clip_level, loaded.optimizer.clip_mode) == (0.01, "global")
 
 
 if __name__ == "__main__":

@@ -50,6 +50,6 @@ class FusedUpdate:
     floor: Tensor
     beta_1: float
     forget: float
-    epsilon: float
+    epsilon: Operand
     delayed: bool
     is_adam: bool

@@ -22,6 +22,7 @@ expm1 = jnp.expm1
 fused_kernel = None
 isfinite = jnp.isfinite
 largest = jnp.max
+log = jnp.log
 maximum = jnp.maximum
 minimum = jnp.minimum
 reshape = jnp.reshape

@@ -28,11 +28,11 @@ class Decision(NamedTuple):
     """A step that has been worked out, and has written nothing yet.
 
     Attributes:
-        all_fit: Whether the sum of the squares of all gradients was finite.
+        holds: Whether what a hopeful decision assumes was true.
         for_host: The scalars and short vectors that a step run from Python must read.
     """
 
-    all_fit: Tensor
+    holds: Tensor
     for_host: Sequence[Tensor]
     carry_out: Action
 
@@ -64,7 +64,8 @@ class Runner(Protocol):
     def settle(self, decide: Callable[[bool], Decision]) -> None:
         """Carry out `decide(is_hopeful)`.
 
-        A hopeful decision takes no care of overflow, so it holds only if `all_fit`.
+        A hopeful decision assumes that no norm overflows, and that the clipper's state
+        needs no converting. It may be carried out only if that `holds`.
         """
         decide(False).carry_out()
 
@@ -93,6 +94,7 @@ class Backend(Protocol):
     def exp(self, x: Tensor, /) -> Tensor: ...
     def expm1(self, x: Tensor, /) -> Tensor: ...
     def isfinite(self, x: Tensor, /) -> Tensor: ...
+    def log(self, x: Tensor, /) -> Tensor: ...
     def maximum(self, x: Tensor, y: Operand, /) -> Tensor: ...
     def minimum(self, x: Tensor, y: Operand, /) -> Tensor: ...
     def sqrt(self, x: Tensor, /) -> Tensor: ...

@@ -26,6 +26,7 @@ fused_kernel = None
 isfinite = tf.math.is_finite
 largest = tf.reduce_max
 make_runner = TensorFlowRunner
+log = tf.math.log
 maximum = tf.maximum
 minimum = tf.minimum
 reshape = tf.reshape

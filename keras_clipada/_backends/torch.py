@@ -24,6 +24,7 @@ exp = torch.exp
 expm1 = torch.expm1
 isfinite = torch.isfinite
 largest = torch.max
+log = torch.log
 maximum = torch.clamp_min
 minimum = torch.clamp_max
 reshape = torch.reshape
@@ -86,9 +87,12 @@ def row_totals(x: torch.Tensor) -> Tensor:
 
 
 def pick(gradient: torch.Tensor, shape: Shape, at: tuple[int, ...]) -> Tensor:
-    # Apple's MPS has no kernel for `take`.
-    flat = gathered(gradient).reshape(-1)
-    return flat.index_select(0, _constant(at, "int64", flat.device))
+    whole = gathered(gradient)
+    places = _constant(at, "int64", whole.device)
+    # Apple's MPS has no kernel for `take`, which saves a CPU one call a variable.
+    return (
+        whole.take(places) if whole.is_cpu else whole.flatten().index_select(0, places)
+    )
 
 
 def cond(
@@ -180,8 +184,8 @@ class _Runner(Runner):
         # Asking first whether the norms overflowed would be a second wait, every step.
         for is_hopeful in (True, False):
             decision = decide(is_hopeful)
-            with torch_host.read_ahead([decision.all_fit, *decision.for_host]):
-                if not is_hopeful or torch_host.number(decision.all_fit):
+            with torch_host.read_ahead([decision.holds, *decision.for_host]):
+                if not is_hopeful or torch_host.number(decision.holds):
                     decision.carry_out()
                     return
 

@@ -165,7 +165,8 @@ def _update_slots(update: FusedUpdate, columns: _Piece, rates: list[float]) -> N
     c = _scaled(g, columns.factor)
     if update.clip.bound is not None:
         c = clamped(c, torch_host.number(update.clip.bound))
-    if update.is_adam and update.epsilon:
+    epsilon = torch_host.number(update.epsilon)
+    if update.is_adam and epsilon:
         _adam(update, x, c, m, s, rates[0])
         return
 
@@ -185,8 +186,8 @@ def _update_slots(update: FusedUpdate, columns: _Piece, rates: list[float]) -> N
     if not update.delayed:
         b = torch._foreach_add(s, floor)
     torch._foreach_sqrt_(b)
-    if update.epsilon:
-        torch._foreach_add_(b, update.epsilon)
+    if epsilon:
+        torch._foreach_add_(b, epsilon)
     elif not floor:
         # Where b is 0, so is the step. No other root is as small as `tiny`.
         m = torch._foreach_mul(m, torch._foreach_sign(b))
@@ -203,7 +204,7 @@ def _adam(update: FusedUpdate, x: Any, c: Any, m: Any, s: Any, rate: float) -> N
         beta1=update.beta_1,
         beta2=1 - update.forget,
         weight_decay=0.0,
-        eps=update.epsilon,
+        eps=torch_host.number(update.epsilon),
         amsgrad=False,
         maximize=False,
     )

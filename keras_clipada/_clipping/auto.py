@@ -1,94 +1,82 @@
 """The rule behind `clip_level="auto"`, which `docs/levels.md` explains.
 
-A norm is a scalar, or a vector with one entry a variable. The constants were chosen
-with `benchmarks/networks.py` and `benchmarks/levels.py`.
+    base  = max(1, the running median of the norm)
+    level = base * boost
+
+A level that only followed the median could not tell a rare class from a corrupt batch,
+so it never goes below Keras' usual 1. A norm is a scalar, or a vector with one entry a
+variable. The constants were chosen with `benchmarks/networks.py` and `levels.py`.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from keras_clipada._backends import ops
-from keras_clipada._clipping import auto_state
-from keras_clipada._clipping.auto_state import AutoState
+from keras_clipada._clipping import bias
+from keras_clipada._clipping.auto_state import FIRST_NORMS, AutoState
 from keras_clipada._clipping.norms import Measured
 from keras_clipada._clipping.receiver import Receiver, Stride
 from keras_clipada._types import ClipMode, Tensor
 
-# The level starts from the median of this many norms, so no single one sets it.
-_FIRST_NORMS = 3
-_SLOWEST_PACE = 0.05
-
-# A steady fall beyond a factor of about 2 lowers the level by this power of the rest.
-_FALL_MEMORY, _FREE_FALL, _FALL_POWER = 300, 0.7, 6.0
-
-# The test for bias looks back over about half the run, and this many steps at most.
-_LONGEST_MEMORY = 2000
-_THRESHOLD = 1.5
-# One cut counts for at most this many levels, and is no evidence by itself.
-_LARGEST_CUT = 2.0
-_PRIOR_CUTS = 2.0
+_SLOWEST_PACE = 0.025
 _RISE, _SINK, _HIGHEST = 0.004, -0.001, math.log(32)
+# A run that was saved with a level below 1 has a boost below 1, which rises this fast.
+_CATCH_UP = 0.01
 
 # A step of SGD may always be this long, or this share of the weights' norm.
-_SAFE_STEP, _SAFE_SHARE = 0.5, 0.1
+_SAFE_STEP, _SAFE_SHARE = 0.15, 0.02
 
 
 class Followed(NamedTuple):
     """What "auto" makes of one norm.
 
     Attributes:
-        usual: The level before it is lowered for the receiver's sake, so it tells what
-            a spike is.
-        gain: Any factor for all gradients.
-        after_spike: Gives the state to store if the update is skipped as a spike.
+        gain: Any factor on the clipped gradient.
+        usual: Gives the level that tells what a spike is. It is 0 without a median.
+        after_spike: The state to store if the update is skipped as a spike.
     """
 
     level: Tensor
-    usual: Tensor
     gain: Tensor | None
-    after: list[Tensor]
-    after_spike: Callable[[], list[Tensor]]
+    usual: Callable[[], Tensor]
+    after: AutoState
+    after_spike: AutoState
 
 
 def follow(
-    stored: Sequence[Tensor],
-    norm: Tensor,
-    direction: Tensor,
-    receiver: Receiver,
-    dtype: str,
+    state: AutoState, norm: Tensor, direction: Tensor, receiver: Receiver, dtype: str
 ) -> Followed:
     """Take one norm into account. `direction` is a sample of the entries of g / |g|."""
-    state = auto_state.unpack(stored)
     # This leaves room for the boost, and keeps 1 / norm a normal number.
     norm = ops.minimum(norm, float(np.finfo(dtype).max) / 1024)
-    typical, after = _track(state, norm)
-    raised = ops.exp(state.boost)
-    usual = typical * raised
+    median, tracked = _track(state, norm)
+    base = ops.maximum(median, 1.0)
+    level = base * ops.exp(state.boost)
 
+    # Adam and AdaGrad remember the size of gradients for thousands of steps. If they
+    # were given a phase of huge ones, they would stand still after it.
     gain = None
     if receiver.ceiling is not None:
         if receiver.is_trained is not None:
-            inherits = receiver.is_trained() & (after.seen == _FIRST_NORMS)
-            after = after._replace(ceiling=ops.where(inherits, typical, after.ceiling))
-        ceiling = ops.maximum(ops.largest(after.ceiling), receiver.ceiling)
-        typical, gain = _fit_under(ceiling, typical, state.fall)
+            inherits = receiver.is_trained() & (tracked.seen == FIRST_NORMS)
+            inherited = ops.where(inherits, median, tracked.ceiling)
+            tracked = tracked._replace(ceiling=inherited)
+        ceiling = ops.maximum(tracked.ceiling, receiver.ceiling)
+        gain = ceiling / ops.maximum(state.divisor(base), ceiling)
 
-    def packed(new: AutoState) -> list[Tensor]:
-        is_seen = norm > 0
-        *scalars, vector = auto_state.pack(new)
-        pairs = zip(scalars, stored, strict=False)
-        return [
-            *(ops.where(is_seen, now, before) for now, before in pairs),
-            ops.where(is_seen[..., None], vector, stored[-1]),
-        ]
-
-    tested = _test_for_bias(after, norm / usual - 1, direction)
-    # As evidence of bias, skipped spikes would raise the level until they got in.
+    evidence, is_biased = bias.weigh(
+        state.evidence, norm / level, direction, tracked.seen
+    )
     return Followed(
-        typical * raised, usual, gain, packed(tested), lambda: packed(after)
+        level,
+        gain,
+        usual=lambda: ops.where(median > 0, level, 0.0),
+        after=tracked._replace(boost=_moved(state.boost, is_biased), evidence=evidence),
+        # As evidence of bias, skipped spikes would raise the level until they got in.
+        after_spike=tracked,
     )
 
 
@@ -110,64 +98,31 @@ def shorten(level: Tensor, stride: Stride, mode: ClipMode, dtype: str) -> Tensor
 
 
 def _track(state: AutoState, norm: Tensor) -> tuple[Tensor, AutoState]:
-    """Return the typical norm for this step, and the state with this norm in it.
+    """Return the median for this step, or 0, and the state with this norm in it.
 
     A running median moves slowly, whatever the size of a norm. It jumps only when all
     the recent norms lie on one side of it, and then to the nearest of them.
     """
     t = state.seen + 1
     recent = ops.concatenate([norm[..., None], state.recent])
-    has_begun = t > _FIRST_NORMS
-    # At the third norm, this is the median of three.
-    first = _within(norm, state.recent[..., : _FIRST_NORMS - 1])
-    first = ops.where(t < _FIRST_NORMS, 0.0, first)
-    typical = ops.where(has_begun, _within(state.typical, recent), first)
+    median = _within(state.median, recent)
+    pace = ops.maximum(0.5 / ops.sqrt(t), _SLOWEST_PACE)
+    after = median * ops.exp(ops.where(norm > median, pace, -pace))
 
-    pace = ops.maximum(1 / ops.sqrt(t), _SLOWEST_PACE) / 2
-    move = ops.where(has_begun, ops.where(norm > typical, pace, -pace), 0.0)
-    return typical, state._replace(
-        seen=t,
-        typical=typical * ops.exp(move),
-        recent=recent[..., :-1],
-        fall=state.fall * (1 - 1 / _FALL_MEMORY) - move,
-    )
-
-
-def _fit_under(ceiling: Tensor, typical: Tensor, fall: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the norm to clip at, and the factor that brings it down to `ceiling`.
-
-    Adam and AdaGrad remember the size of gradients for thousands of steps. If they were
-    given a phase of huge ones, they would stand still after it. They leave such a phase
-    fastest on gradients of one size, so a large norm that keeps falling is cut deeper.
-    """
-    lowered = typical * ops.exp(-_FALL_POWER * ops.maximum(fall - _FREE_FALL, 0.0))
-    base = ops.maximum(lowered, ops.minimum(typical, ceiling))
-    return base, ceiling / ops.maximum(ops.largest(base), ceiling)
+    is_starting = t <= FIRST_NORMS
+    if ops.may_hold(ops.some(is_starting)):
+        # At the third norm, this is the median of three.
+        first = _within(norm, state.recent[..., : FIRST_NORMS - 1])
+        first = ops.where(t < FIRST_NORMS, 0.0, first)
+        median, after = (ops.where(is_starting, first, x) for x in (median, after))
+    return median, state._replace(seen=t, median=after, recent=recent[..., :-1])
 
 
 def _within(x: Tensor, norms: Tensor) -> Tensor:
-    low, high = ops.row_ranges(norms)
-    return ops.minimum(ops.maximum(x, low), high)
+    return ops.clip(x, *ops.row_ranges(norms))
 
 
-def _test_for_bias(state: AutoState, excess: Tensor, direction: Tensor) -> AutoState:
-    """Raise the boost while clipping is biased, and let it sink while it is not.
-
-    What clipping cuts from symmetric noise cancels over time, so a low level is free.
-    What it cuts from skewed noise adds up, and shifts the answer. So the square of the
-    sum of the cut-off parts is compared with the sum of their squares. The memory grows
-    with the run: it forgets the first descent, in which all gradients point one way,
-    and later finds a bias that is too faint for a short memory.
-    """
-    t = state.seen
-    cut = ops.where(t > _FIRST_NORMS, ops.clip(excess, 0.0, _LARGEST_CUT), 0.0)
-    share = ops.row_totals(direction * direction)
-    keep = 1 - ops.maximum(2 / (t + 2), 1 / _LONGEST_MEMORY)
-    drift = keep[..., None] * state.drift + cut[..., None] * direction
-    chance = keep * keep * state.chance + cut * cut * share
-    mass = state.mass + (share - state.mass) / ops.minimum(t, _LONGEST_MEMORY)
-    bar = _THRESHOLD * (chance + _PRIOR_CUTS * mass)
-    is_biased = ops.row_totals(drift * drift) > bar
-    boost = ops.where(is_biased, state.boost + _RISE, state.boost + _SINK)
-    boost = ops.clip(boost, 0.0, _HIGHEST)
-    return state._replace(boost=boost, drift=drift, chance=chance, mass=mass)
+def _moved(boost: Tensor, is_biased: Tensor) -> Tensor:
+    """Raise the boost while clipping is biased, and let it sink while it is not."""
+    moved = ops.minimum(ops.where(is_biased, boost + _RISE, boost + _SINK), _HIGHEST)
+    return ops.maximum(moved, ops.minimum(boost + _CATCH_UP, 0.0))

@@ -1,13 +1,15 @@
 """The state of `"auto"`, and how it is laid out in the optimizer's variables.
 
-Keras loads variables by position, so both formats have five scalars and 32 numbers:
+Keras loads variables by position, so every format has five scalars and 32 numbers:
 
-    1: count, typical, boost, mass, chance, [drift: 32]
-    2: count, typical, boost, -2,   chance, [drift: 24, mass, ceiling, fall, recent: 5]
+    1: count, median, boost, mass, chance, [drift: 32]
+    2: count, median, boost, -2,   chance, [drift: 24, mass, ceiling, fall, recent: 5]
+    3: count, median, boost, mark, chance, [drift: 22, lean, reversals, mass, ceiling,
+                                            far, recent: 5]
 
-A mass is never negative, so the fourth scalar tells them apart. Format 1 is converted
-inside the step, which covers every way to load it. A new state is all zeros, and reads
-as format 1. With a level for each variable, all of these gain a first axis.
+A mass is never negative, and a mark is -3 or less, so the fourth scalar tells them
+apart. An optimizer that was made with `clip_mode="variable"`, or has that as its
+default, has a row of these for each variable. `auto_migration.py` converts old formats.
 """
 
 from collections.abc import Sequence
@@ -15,11 +17,20 @@ from typing import NamedTuple
 
 from keras_clipada._backends import ops
 from keras_clipada._clipping import sample
+from keras_clipada._clipping.bias import Evidence
 from keras_clipada._types import Shape, Tensor
 
+# The median starts from this many norms, so no single one sets it.
+FIRST_NORMS = 3
 RECENT = 5
-SHAPES: tuple[Shape, ...] = ((), (), (), (), (), (sample.SIZE + 3 + RECENT,))
-_FORMAT = -2.0
+SHAPES: tuple[Shape, ...] = ((), (), (), (), (), (sample.SIZE + 5 + RECENT,))
+
+# The marks. Each row follows a norm of its own,
+APART = -3.0
+# or does so in a run from an older format, which scaled all rows by one factor,
+SCALED_TOGETHER = -4.0
+# or all rows are the same, and follow the global norm.
+MERGED = -5.0
 
 
 class AutoState(NamedTuple):
@@ -27,51 +38,48 @@ class AutoState(NamedTuple):
 
     Attributes:
         seen: The count of non-zero norms so far.
-        typical: Their running median.
+        median: Their running median.
         recent: The last of them, the newest first.
-        fall: How far the logarithm of `typical` has sunk of late, jumps apart.
         ceiling: The size of the gradients that the update rule had taken before this
             state began, or 0.
         boost: The logarithm of the factor by which bias has raised the level.
-        drift: A decaying sum of the cut-off parts, at the sampled entries.
-        chance: What |drift|^2 would be if those parts were independent and unbiased.
-        mass: The mean share of |g|^2 that is in the sample.
     """
 
     seen: Tensor
-    typical: Tensor
+    median: Tensor
     recent: Tensor
-    fall: Tensor
     ceiling: Tensor
     boost: Tensor
-    drift: Tensor
-    chance: Tensor
-    mass: Tensor
+    evidence: Evidence
+    mark: Tensor
+
+    def divisor(self, base: Tensor) -> Tensor:
+        """Return the norm that each row's gradient is scaled down from."""
+        if not len(base.shape):
+            return base
+        return ops.where(self.mark == APART, base, ops.largest(base))
 
 
 def unpack(stored: Sequence[Tensor]) -> AutoState:
-    count, typical, boost, mark, chance, vector = stored
-    is_current = mark < 0
-    vector = ops.where(is_current[..., None], vector, 0.0)
-    size = sample.SIZE
-    return AutoState(
-        seen=count,
-        typical=typical,
-        recent=ops.where(
-            is_current[..., None], vector[..., -RECENT:], typical[..., None]
-        ),
-        fall=vector[..., size + 2],
-        # Format 1 handed on gradients in their own units, from the third on.
-        ceiling=ops.where(~is_current & (count > 2), typical, vector[..., size + 1]),
-        boost=boost,
-        drift=vector[..., :size],
-        chance=ops.where(is_current, chance, 0.0),
-        mass=ops.where(is_current, vector[..., size], mark),
+    count, median, boost, mark, chance, vector = stored
+    drift, recent = vector[..., : sample.SIZE], vector[..., -RECENT:]
+    lean, reversals, mass, ceiling, far = (
+        vector[..., sample.SIZE + i] for i in range(5)
     )
+    evidence = Evidence(drift, chance, mass, far, lean, reversals)
+    return AutoState(count, median, recent, ceiling, boost, evidence, mark)
 
 
 def pack(state: AutoState) -> list[Tensor]:
-    scalars = state.mass[..., None], state.ceiling[..., None], state.fall[..., None]
-    vector = ops.concatenate([state.drift, *scalars, state.recent])
-    mark = 0 * state.seen + _FORMAT
-    return [state.seen, state.typical, state.boost, mark, state.chance, vector]
+    drift, chance, mass, far, lean, reversals = state.evidence
+    scalars = [x[..., None] for x in (lean, reversals, mass, state.ceiling, far)]
+    vector = ops.concatenate([drift, *scalars, state.recent])
+    return [state.seen, state.median, state.boost, state.mark, chance, vector]
+
+
+def choose(
+    condition: Tensor, stored: Sequence[Tensor], otherwise: Sequence[Tensor]
+) -> list[Tensor]:
+    """Return the rows of one packed state where `condition` holds, or of another."""
+    conditions = [*[condition] * (len(SHAPES) - 1), condition[..., None]]
+    return list(map(ops.where, conditions, stored, otherwise))

@@ -3,19 +3,26 @@
 Those that follow the norms over time are here, and the others in `given.py`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from keras_clipada._clipping import auto, auto_state, quantile
+from keras_clipada._backends import ops
+from keras_clipada._clipping import auto, auto_migration, auto_state, quantile
 from keras_clipada._clipping.given import GivenClipper, RelativeClipper, Unclipped
 from keras_clipada._clipping.levels import (
     MovingLevel,
     QuantileClipLevel,
     RelativeClipLevel,
 )
-from keras_clipada._clipping.norms import Measured, Norms
-from keras_clipada._clipping.plans import Clipper, Plan, TrackedClipping, combined
+from keras_clipada._clipping.norms import Measured
+from keras_clipada._clipping.plans import (
+    Clipper,
+    NormClipping,
+    Plan,
+    TrackedClipping,
+    combined,
+)
 from keras_clipada._clipping.receiver import Receiver
 from keras_clipada._clipping.sample import Sample
 from keras_clipada._types import ClipMode, Shape, Tensor, Variable
@@ -26,11 +33,15 @@ ClipLevel: TypeAlias = (
 
 
 def make_clipper(
-    level: ClipLevel, mode: ClipMode, variables: Sequence[Variable]
+    level: ClipLevel,
+    mode: ClipMode,
+    variables: Sequence[Variable],
+    state_mode: ClipMode | None = None,
 ) -> Clipper:
     """Return the clipper that the arguments ask for.
 
     A schedule or a variable has none of its own: each step makes one for its value.
+    `state_mode` is the mode that shapes the state of `"auto"`, if that is another.
     """
     if isinstance(level, float):
         return GivenClipper(level, mode, variables)
@@ -39,7 +50,8 @@ def make_clipper(
     if isinstance(level, QuantileClipLevel):
         return QuantileClipper(level, mode, len(variables))
     if isinstance(level, str):
-        return AutoClipper(mode, [tuple(variable.shape) for variable in variables])
+        shapes = [tuple(variable.shape) for variable in variables]
+        return AutoClipper(mode, state_mode or mode, shapes)
     return Unclipped()
 
 
@@ -59,49 +71,62 @@ class QuantileClipper(Clipper):
         levels, after = quantile.follow(
             state, norms.value, self.level.quantile, self.level.factor
         )
-        return _tracked_plan(measured, norms, levels, levels, after)
+        clipping = TrackedClipping(norms, levels)
+        return Plan(clipping, measured.is_finite, combined(levels), after)
 
 
 class AutoClipper(Clipper):
-    def __init__(self, mode: ClipMode, shapes: Sequence[Shape]) -> None:
-        self._mode, self._variable_count = mode, len(shapes)
+    """With one norm and a row of state for each variable, all rows follow that norm."""
+
+    def __init__(
+        self, mode: ClipMode, state_mode: ClipMode, shapes: Sequence[Shape]
+    ) -> None:
+        self._mode, self._merges = mode, mode != state_mode
+        self._shapes = _for_each_norm(auto_state.SHAPES, state_mode, len(shapes))
         self._sample = Sample(shapes, mode)
 
     def state_shapes(self) -> list[Shape]:
-        return _for_each_norm(auto_state.SHAPES, self._mode, self._variable_count)
+        return self._shapes
 
     def plan(
         self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
     ) -> Plan:
-        norms = measured.norms(self._mode)
+        norms, dtype = measured.norms(self._mode), measured.dtype
         direction = self._sample.direction(measured.gradients, norms)
-        dtype = measured.dtype
-        levels, usual, gain, after, after_spike = auto.follow(
-            state, norms.value, direction, receiver, dtype
-        )
+        if measured.is_hopeful:
+            stored = state
+            is_old = ops.some(auto_migration.is_old(state, self._merges))
+            holds = measured.all_fit & ~is_old
+        else:
+            stored = auto_migration.upgrade(state, receiver.ceiling, self._merges)
+            holds = None
+        before = auto_state.unpack(stored)
+        norm = norms.value + 0 * before.seen if self._merges else norms.value
+        followed = auto.follow(before, norm, direction, receiver, dtype)
+
+        def for_norms(rows: Tensor) -> Tensor:
+            return rows[0] if self._merges else rows
+
+        def to_store(after: auto_state.AutoState) -> list[Tensor]:
+            is_zero, packed = norm == 0, auto_state.pack(after)
+            if not ops.may_hold(ops.some(is_zero)):
+                return packed
+            return auto_state.choose(is_zero, stored, packed)
+
+        level = for_norms(followed.level)
+        gain = None if followed.gain is None else for_norms(followed.gain)
         if receiver.stride is not None:
-            levels = auto.shorten(levels, receiver.stride, self._mode, dtype)
-        return _tracked_plan(measured, norms, levels, usual, after, gain, after_spike)
+            level = auto.shorten(level, receiver.stride, self._mode, dtype)
+        return Plan(
+            NormClipping(norms, level, gain),
+            measured.is_finite,
+            combined(level),
+            to_store(followed.after),
+            overall=lambda: combined(for_norms(followed.usual())),
+            after_spike=lambda: to_store(followed.after_spike),
+            holds=holds,
+        )
 
 
 def _for_each_norm(shapes: Sequence[Shape], mode: ClipMode, count: int) -> list[Shape]:
     return [(count, *shape) if mode == "variable" else shape for shape in shapes]
-
-
-def _tracked_plan(
-    measured: Measured,
-    norms: Norms,
-    levels: Tensor,
-    usual: Tensor,
-    after: Sequence[Tensor],
-    gain: Tensor | None = None,
-    after_spike: Callable[[], Sequence[Tensor]] | None = None,
-) -> Plan:
-    return Plan(
-        TrackedClipping(norms, levels, gain),
-        measured.is_finite,
-        combined(levels),
-        after,
-        overall=lambda: combined(usual),
-        after_spike=after_spike,
-    )

@@ -72,8 +72,13 @@ class Measured:
         )
 
     @property
+    def is_hopeful(self) -> bool:
+        """Whether the step will be worked out again, if what it assumes is false."""
+        return self._shrink is None
+
+    @property
     def is_finite(self) -> Tensor:
-        return self.all_fit if self._shrink is None else ops.isfinite(self.whole.scaled)
+        return self.all_fit if self.is_hopeful else ops.isfinite(self.whole.scaled)
 
     @cached_property
     def whole(self) -> Norms:

@@ -19,6 +19,8 @@ class Clipping(Protocol):
     # Whether c differs from g, and a bound on the square of any entry of c.
     clipped: Tensor
     largest_square: Tensor
+    # Any factor by which c is scaled down after clipping: one, or one for each norm.
+    gain: Tensor | None
     # What `apply` and a fused kernel take as Python numbers, if they run from Python.
     for_host: list[Tensor]
 
@@ -42,6 +44,7 @@ class Plan:
         next_state: Stored only if the update is taken, or skipped as a finite spike.
         overall: Gives the global norm that `skip_above` multiplies, if not `level`.
         after_spike: Gives the state after a skipped spike, if not `next_state`.
+        holds: What a hopeful step assumes, if that is more than `Measured.all_fit`.
     """
 
     clipping: Clipping
@@ -50,6 +53,7 @@ class Plan:
     next_state: Sequence[Tensor] = ()
     overall: Callable[[], Tensor] | None = None
     after_spike: Callable[[], Sequence[Tensor]] | None = None
+    holds: Tensor | None = None
 
 
 class Clipper(Protocol):
@@ -72,7 +76,7 @@ class _Factors:
     """
 
     def __init__(self, norms: Norms, level: Tensor, gain: Tensor | None = None) -> None:
-        self._level = level
+        self._level, self.gain = level, gain
         self._exceeds = norms.scaled > level * norms.unit
         self.unit = norms.unit
         self.factor = ops.where(self._exceeds, level / norms.scaled, 1 / norms.unit)
@@ -111,7 +115,7 @@ class NoClipping(NormClipping):
 
 
 class TrackedClipping(NormClipping):
-    """For a level that follows the norms. While it is 0, it only observes them."""
+    """For a quantile of the norms. While it is 0, it only observes them."""
 
     def _counted(self) -> Tensor:
         return self._exceeds & (self._level > 0)
@@ -153,6 +157,7 @@ class CoordinateClipping:
 
     def __init__(self, measured: Measured, level: Operand) -> None:
         self._measured, self._level = measured, level
+        self.gain: Tensor | None = None
         self.for_host = [] if isinstance(level, float) else [level]
         self.clipped = self._exceeds()
         self.largest_square = ops.minimum(measured.whole.value, level) ** 2

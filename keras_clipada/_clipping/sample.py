@@ -9,7 +9,7 @@ from keras_clipada._backends import lists, ops
 from keras_clipada._clipping.norms import Norms
 from keras_clipada._types import ClipMode, Tensor
 
-SIZE = 24
+SIZE = 22
 
 
 class Sample:

@@ -245,6 +245,12 @@ def _checked(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     ours = {k: _OURS[k](k, v) for k, v in given.items() if k in _OURS}
     _check_together(ours, is_delayed)
+    if (
+        isinstance(ours.get("clip_level"), str)
+        and given["clip_mode"] is DEFAULT_VARIABLE
+    ):
+        # "auto" takes one global norm unless it is given a mode: see `Setting`.
+        ours["clip_mode"] = None
     return ours, {k: _KERAS[k](k, v) for k, v in given.items() if k in _KERAS}
 
 

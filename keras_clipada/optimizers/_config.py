@@ -10,7 +10,12 @@ import keras
 from keras_clipada.optimizers._setting import KERAS_CLIPPING, Assigned
 
 _MULTIPLIERS = "learning_rate_multipliers"
-_OFF = {_MULTIPLIERS: None, "skip_above": None, "track_variables": False}
+_OFF = {
+    _MULTIPLIERS: None,
+    "clip_mode": None,
+    "skip_above": None,
+    "track_variables": False,
+}
 # Its value says whether `weight_decay` had been assigned as a variable.
 DECAY_KEY = "weight_decay_is_variable"
 

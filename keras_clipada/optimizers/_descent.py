@@ -52,7 +52,9 @@ class Descent:
 
     def prepare(self, values: Gradients, clipping: Clipping, rate: Tensor) -> Shared:
         rule, state = self.rule, self.state
-        now = rule.coefficients(ops.cast(self._done(), state.dtype), rate)
+        now = rule.coefficients(
+            ops.cast(self._done(), state.dtype), rate, clipping.gain
+        )
         if state.shared_s is None:
             return Shared(now, now.correction, None)
         s = ops.read(state.shared_s)

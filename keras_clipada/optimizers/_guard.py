@@ -44,7 +44,7 @@ class Guard:
                 is_taken = is_taken & (square <= self.largest_square)
         if self.skip_above is not None:
             level = plan.level if plan.overall is None else plan.overall()
-            # An automatic level is 0 until it has seen a few norms.
+            # A level that follows the norms gives 0 until it has seen a few.
             is_over = (level > 0) & (whole.value > self.skip_above * level)
             is_taken = ~is_over if is_taken is None else is_taken & ~is_over
             is_spike = is_over & plan.is_sound

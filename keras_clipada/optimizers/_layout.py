@@ -56,7 +56,7 @@ class Layout(NamedTuple):
 def own_layout(
     optimizer: keras.optimizers.Optimizer, setting: Setting, rule: Rule
 ) -> Layout:
-    level, mode = setting.made_level, setting.made_mode
+    level, mode = setting.made_level, setting.state_mode
     squares = "sums" if rule.beta_2 is None else "means"
     parts = {
         "level variable": isinstance(level, keras.Variable),

@@ -14,15 +14,19 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from keras_clipada._backends import ops
-from keras_clipada._types import Mode, Tensor
+from keras_clipada._types import Mode, Operand, Tensor
+
+# This bounds the step of an entry that is so small that float32 loses its square.
+_SMALLEST_EPSILON = 1e-16
 
 
 class Coefficients(NamedTuple):
-    """The scalars of one update. Bias correction is folded into the last two."""
+    """The scalars of one update. Bias correction is in `floor` and `correction`."""
 
     weight: Tensor
     floor: Tensor
     correction: Tensor
+    epsilon: Operand
 
 
 @dataclass(frozen=True)
@@ -50,22 +54,27 @@ class Rule:
         is_plain = self.eta == 1 and self.b0 == 0 and not self.delayed
         return self.beta_2 is not None and has_slots and is_plain
 
-    def coefficients(self, done: Tensor, learning_rate: Tensor) -> Coefficients:
-        """Return the scalars of the update that follows `done` earlier ones."""
-        t = done + 1
+    def coefficients(
+        self, done: Tensor, learning_rate: Tensor, gain: Tensor | None
+    ) -> Coefficients:
+        """Return the scalars of the update that follows `done` earlier ones.
+
+        `gain` is any factor by which the clipped gradient has been scaled down.
+        """
+        t, epsilon = done + 1, self._epsilon(gain)
         one = t / t
         eta = learning_rate**2 if self.eta == "lr_squared" else self.eta * one
         if self.beta_2 is None:
-            return Coefficients(eta, self.b0**2 * one, one)
+            return Coefficients(eta, self.b0**2 * one, one, epsilon)
         n = done if self.delayed else t
         floor = self.b0**2 * (ops.exp(n * _log(self.beta_2)) if self.b0 else one)
         if not self.bias_correction:
-            return Coefficients(eta * self.forget, floor, one)
+            return Coefficients(eta * self.forget, floor, one, epsilon)
         # As in Keras' Adam, the divisor of S is moved outside `b + epsilon`.
         bias_m = -ops.expm1(t * _log(self.beta_1))
         bias_s = ops.where(n > 0, -ops.expm1(n * _log(self.beta_2)), 1.0)
         return Coefficients(
-            eta * self.forget, floor * bias_s, ops.sqrt(bias_s) / bias_m
+            eta * self.forget, floor * bias_s, ops.sqrt(bias_s) / bias_m, epsilon
         )
 
     def momentum_change(self, m: Tensor, c: Tensor) -> Tensor:
@@ -86,8 +95,18 @@ class Rule:
         s = before if self.delayed else after
         b = ops.sqrt(s + now.floor if self.b0 else s)
         if self.epsilon:
-            return x / (b + self.epsilon)
+            return x / (b + now.epsilon)
         return ops.where(b == 0, 0.0, x / b)
+
+    def _epsilon(self, gain: Tensor | None) -> Operand:
+        """Shrink epsilon with the gradient, or it would stop the smaller variables.
+
+        Not beside a b0: it would gain nothing, and a delayed step needs it as a bound.
+        """
+        if gain is None or self.b0 or not self.epsilon:
+            return self.epsilon
+        smallest = min(self.epsilon, _SMALLEST_EPSILON)
+        return ops.maximum(self.epsilon * ops.largest(gain), smallest)
 
 
 def _log(beta: float) -> float:

@@ -34,11 +34,18 @@ class Setting:
     """What was assigned is kept beside what was made, and is saved beside it.
 
     The constructor's level alone decides which variables the optimizer has.
+
+    `given_mode` is None for `"auto"` in a class whose default is `"variable"`. That
+    clips the global norm, but has the variables of `"variable"` mode, as its files do.
     """
 
     made_level: ClipLevel
-    made_mode: ClipMode
+    given_mode: ClipMode | None
     assigned: Assigned | None = None
+
+    @property
+    def state_mode(self) -> ClipMode:
+        return self.given_mode or "variable"
 
     @property
     def level(self) -> ClipLevel:
@@ -49,7 +56,7 @@ class Setting:
     @property
     def mode(self) -> ClipMode:
         if self.assigned is None:
-            return self.made_mode
+            return self.given_mode or "global"
         return KERAS_CLIPPING[self.assigned.form]
 
     def read(self, form: str) -> float | None:
@@ -71,6 +78,11 @@ class Setting:
             return None
         is_variable = isinstance(level, keras.Variable)
         return ops.as_gradient(level if is_variable else level(batch_count))
+
+    def made_clipper(self, variables: Sequence[Variable]) -> Clipper:
+        """Return the clipper for the constructor's arguments."""
+        mode = self.given_mode or "global"
+        return make_clipper(self.made_level, mode, variables, self.state_mode)
 
     def replacement(
         self, level_now: Tensor | None, variables: Sequence[Variable]

@@ -104,7 +104,7 @@ class Step:
                 self.record.note_update(measured, plan)  # 7. record
 
             return Decision(
-                measured.all_fit,
+                measured.all_fit if plan.holds is None else plan.holds,
                 [*verdict.for_host, *plan.clipping.for_host, *update.for_host],
                 lambda: verdict.enforce([*update.parts, afterwards]),
             )

@@ -75,6 +75,8 @@ class RuleUpdater(Updater):
         if not self.clips or descent.rule.accumulator_mode is not None:
             square = clipping.largest_square * ops.maximum(shared.now.weight, 1.0)
         for_host = [rate, shrinkage, shared.scale, shared.now.weight, shared.now.floor]
+        if not isinstance(shared.now.epsilon, float):
+            for_host.append(shared.now.epsilon)
         return Update([*moves, lambda: descent.finish(shared)], square, for_host)
 
     def end_batch(self) -> None:
@@ -133,7 +135,7 @@ class FusedUpdater(RuleUpdater):
             floor=shared.now.floor,
             beta_1=rule.beta_1,
             forget=rule.forget,
-            epsilon=rule.epsilon,
+            epsilon=shared.now.epsilon,
             delayed=rule.delayed,
             is_adam=rule.is_adam,
         )

@@ -1,0 +1,104 @@
+"""Converts an older state of `"auto"`, so that the next step is much as it would be.
+
+This runs inside the step, which covers every way to load a state. A new state is all
+zeros, and reads as format 1. `auto_state.py` has the layouts.
+"""
+
+from collections.abc import Sequence
+
+from keras_clipada._backends import ops
+from keras_clipada._clipping import auto_state
+from keras_clipada._clipping.auto_state import (
+    APART,
+    FIRST_NORMS,
+    MERGED,
+    SCALED_TOGETHER,
+    AutoState,
+)
+from keras_clipada._clipping.bias import Evidence
+from keras_clipada._types import Tensor
+
+_SECOND = -2.0
+# Format 2 lowered a level by this power of its norm's recent fall, beyond the first.
+_FALL_POWER, _FREE_FALL = 6.0, 0.7
+_TINY = 1e-30
+
+
+def is_old(stored: Sequence[Tensor], merges: bool) -> Tensor:
+    """Say which rows `upgrade` would change."""
+    return stored[3] > (MERGED if merges else APART)
+
+
+def upgrade(
+    stored: Sequence[Tensor], ceiling: float | None, merges: bool
+) -> Sequence[Tensor]:
+    """Return the state in format 3.
+
+    `ceiling` is the receiver's. `merges` says that all rows follow the global norm.
+    """
+    old, fall = _read(stored)
+    level, gain, size = _last_clipping(old, fall, ceiling)
+    zero, seen = 0 * old.seen, ops.largest(old.seen)
+    if merges:
+        level, median = map(_root_sum_of_squares, (level, old.median))
+        recent = 0 * old.recent + median
+        old = old._replace(seen=zero + seen, median=zero + median, recent=recent)
+        mark = zero + MERGED
+    else:
+        mark = ops.where(seen < FIRST_NORMS, zero + APART, SCALED_TOGETHER)
+    base = ops.maximum(old.median, 1.0)
+    new = old._replace(
+        # Below 1, this keeps the level where it was. The rule then raises it to 1.
+        boost=ops.log(ops.where(level > 0, level, base) / base),
+        ceiling=zero + ops.maximum(gain * ops.largest(base), size),
+        # The test for bias starts again, since it samples other entries.
+        evidence=Evidence(0 * old.evidence.drift, zero, zero, zero, zero, zero),
+        mark=mark,
+    )
+    return auto_state.choose(is_old(stored, merges), auto_state.pack(new), stored)
+
+
+def _read(stored: Sequence[Tensor]) -> tuple[AutoState, Tensor]:
+    """Return a state of any format, apart from its evidence, and format 2's fall."""
+    state = auto_state.unpack(stored)
+    is_first = state.mark >= 0
+    median = ops.where(state.seen < FIRST_NORMS, 0.0, state.median)
+    old = state._replace(
+        median=median,
+        recent=ops.where(is_first[..., None], state.median[..., None], state.recent),
+        # Format 1 handed on gradients in their own units.
+        ceiling=ops.where(is_first, median, state.ceiling),
+    )
+    return old, ops.where(state.mark == _SECOND, state.evidence.far, 0.0)
+
+
+def _last_clipping(
+    old: AutoState, fall: Tensor, ceiling: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the levels, the factor on a typical gradient, and the ceiling in force."""
+    median, raised = old.median, ops.exp(old.boost)
+    size = ops.maximum(ops.largest(old.ceiling), ceiling or 1.0)
+    base = median
+    if ceiling is not None:
+        lowered = median * ops.exp(-_FALL_POWER * ops.maximum(fall - _FREE_FALL, 0.0))
+        base = ops.maximum(lowered, ops.minimum(median, size))
+    level = base * raised
+    # What a level below the median cut from every gradient becomes part of the factor.
+    # The rows with the largest norms have the most say.
+    top = _largest(median)
+    kept, whole = (
+        ops.maximum(ops.total(x / top * (median / top)), _TINY)
+        for x in (ops.minimum(level, median), median)
+    )
+    kept = kept / whole
+    gain = kept * size / ops.maximum(ops.largest(base), size)
+    return level / kept, gain, size
+
+
+def _root_sum_of_squares(norms: Tensor) -> Tensor:
+    top = _largest(norms)
+    return top * ops.sqrt(ops.total((norms / top) ** 2))
+
+
+def _largest(norms: Tensor) -> Tensor:
+    return ops.maximum(ops.largest(norms), _TINY)
