@@ -13,28 +13,33 @@ _MOST_STEPS = 2000
 class Rule(NamedTuple):
     """`start(count)` is the first state, for a model with `count` variables.
 
-    `levels(state, norms, t)` takes the norm of each variable at the t-th step. It
-    returns one level for the global norm or a level for each, and the next state.
+    `factors(state, norms, t)` takes the norm of each variable at the t-th step. It
+    returns one factor for all gradients or a factor for each, and the next state.
     """
 
     start: Callable[[int], Any]
-    levels: Callable[[Any, Array, Array], tuple[Array, Any]]
+    factors: Callable[[Any, Array, Array], tuple[Array, Any]]
 
     def clip(self, state: Any, gradients: list[Array], t: Array) -> tuple[Any, Any]:
         norms = jnp.stack([jnp.linalg.norm(g.ravel()) for g in gradients])
-        level, state = self.levels(state, norms, t)
-        norm = norms if jnp.ndim(level) else jnp.linalg.norm(norms)
-        factors = jnp.broadcast_to(
-            jnp.where(norm > level, level / norm, 1), norms.shape
-        )
+        factors, state = self.factors(state, norms, t)
+        factors = jnp.broadcast_to(factors, norms.shape)
         return [g * factors[i] for i, g in enumerate(gradients)], state
 
 
-def _global(start: Any, level: Callable[[Any, Array, Array], Any]) -> Rule:
-    return Rule(
-        lambda count: start,
-        lambda state, norms, t: level(state, jnp.linalg.norm(norms), t),
-    )
+def _clip_factor(norm: Array, level: Array) -> Array:
+    return jnp.where(norm > level, level / norm, 1)
+
+
+def _global(start: Any, follow: Callable[[Any, Array, Array], Any]) -> Rule:
+    """Return the rule that clips the global norm at the level that `follow` gives."""
+
+    def factors(state: Any, norms: Array, t: Array) -> tuple[Array, Any]:
+        norm = jnp.linalg.norm(norms)
+        level, state = follow(state, norm, t)
+        return _clip_factor(norm, level), state
+
+    return Rule(lambda count: start, factors)
 
 
 def fixed(level: Array) -> Rule:
@@ -79,16 +84,40 @@ ZCLIP = _global((0.0, 0.0), _zclip)
 
 
 def _adagc(means: Array, norms: Array, t: Array) -> tuple[Array, Array]:
-    """Wang et al., arXiv:2502.11034: each variable against its mean clipped norm."""
-    warmup, smoothing, relative, absolute = 100, 0.98, 1.05, 1.0
-    early = norms / jnp.maximum(jnp.linalg.norm(norms) / absolute, 1)
-    late = jnp.minimum(norms, relative * means)
-    return jnp.where(t <= warmup, early, late), jnp.where(
-        t <= warmup, jnp.minimum(means, early), means + (1 - smoothing) * (late - means)
-    )
+    """Wang et al., arXiv:2502.11034: each variable against its mean clipped norm.
+
+    The constants and the warm-up are those of Paddle's `ClipGradByAdaptiveNorm`. A zero
+    gradient counts as absent, as a frozen variable's is: it would fix the mean at 0.
+    """
+    warmup, smoothing, relative, absolute = 100, 0.99, 1.04, 1.0
+    start = jnp.where(jnp.isinf(means), norms, means)
+    early = _clip_factor(jnp.linalg.norm(norms), absolute)
+    late = _clip_factor(norms, relative * start)
+    moved = start + (1 - smoothing) * (late * norms - start)
+    after = jnp.where(t <= warmup, jnp.minimum(start, norms), moved)
+    return jnp.where(t <= warmup, early, late), jnp.where(norms > 0, after, means)
 
 
 ADAGC = Rule(lambda count: jnp.full(count, jnp.inf), _adagc)
+
+
+def _stabilizer(state: Array, norms: Array, t: Array) -> tuple[Array, Array]:
+    """Huang et al., arXiv:2502.17055, with the defaults of the authors' package.
+
+    Each variable's gradient keeps its direction. Its norm becomes the recent mean of
+    its norms, over their long-run root mean square. A norm of 0 or infinity is ignored.
+    """
+    decays, tiny = jnp.array([[0.6], [0.999]]), 1e-12
+    averages = decays * state[:2] + (1 - decays) * jnp.stack([norms, norms**2])
+    seen = state[2:] + 1
+    mean, square = averages / (1 - decays**seen)
+    factors = mean / (jnp.sqrt(square) + tiny) / jnp.maximum(norms, tiny)
+    counts = (norms > 0) & jnp.isfinite(norms)
+    after = jnp.concatenate([averages, seen])
+    return jnp.where(counts, factors, 1), jnp.where(counts, after, state)
+
+
+GRADIENT_STABILIZER = Rule(lambda count: jnp.zeros((3, count)), _stabilizer)
 
 
 def _track_median(median: Array, norm: Array, t: Array) -> tuple[Array, Array]:

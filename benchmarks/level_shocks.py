@@ -29,8 +29,7 @@ def wrapped(inner: Make) -> Make:
 
 
 ADAMS = {
-    "ClipAdam": ClipAdam,
-    "ClipAdam, global": partial(ClipAdam, clip_mode="global"),
+    "ClipAdam": partial(ClipAdam, clip_mode="global"),
     "Clipped(Adam)": wrapped(keras.optimizers.Adam),
 }
 

@@ -1,151 +1,79 @@
-"""Tables and a chart from the losses of `networks.py`."""
+"""Tables and a chart of loss ratios, from the losses of `networks.py`."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
-SCHEDULES = ("decaying", "constant")
-# A run that diverges counts as this loss.
-_LOST = 1000.0
-_GOOD = 0.25
+# By task and contender. Each array is by schedule, rate and seed.
+Losses = Mapping[str, Mapping[str, np.ndarray]]
+# Takes log losses, and returns those of each seed for each figure in a cell.
+View = Callable[[np.ndarray], list[np.ndarray]]
+# A run that diverges counts as this many times the task's best loss.
+_LOST = 1e6
 
 
-class Regret(NamedTuple):
-    value: float
+def by_schedule(logs: np.ndarray) -> list[np.ndarray]:
+    """The best rate when it decays, and the best when it is constant."""
+    return [min(rates, key=np.mean) for rates in logs]
+
+
+def tuned(logs: np.ndarray) -> list[np.ndarray]:
+    """The best rate and schedule."""
+    return [min(by_schedule(logs), key=np.mean)]
+
+
+def untuned(logs: np.ndarray) -> list[np.ndarray]:
+    """The mean over all rates and schedules."""
+    return [logs.mean(axis=(0, 1))]
+
+
+class Ratio(NamedTuple):
+    """The logarithm of a loss over a peer's, with its standard error over seeds."""
+
+    log: float
     error: float
 
-    @property
-    def is_poor(self) -> bool:
-        return self.value > max(_GOOD, 2 * self.error)
+    def __str__(self) -> str:
+        value = np.exp(self.log)
+        text = f"{value:.2f}" if value < 10 else f"{value:,.0f}"
+        is_clearly_worse = self.log > max(np.log(1.05), 2 * self.error)
+        return f"**{text}**" if is_clearly_worse else text
 
 
-@dataclass
-class Results:
-    """`losses[task][contender]` is by schedule, rate and seed."""
-
-    losses: dict[str, dict[str, np.ndarray]]
-    fixed: Collection[str]
-    held_out: Collection[str]
-
-    def cases(self) -> list[tuple[str, int]]:
-        return [(task, s) for task in self.losses for s in range(len(SCHEDULES))]
-
-    def logs(self, task: str, schedule: int, name: str) -> np.ndarray:
-        return np.log(np.fmin(self.losses[task][name][schedule], _LOST))
-
-    def tuned(self, task: str, schedule: int, name: str) -> np.ndarray:
-        """Return each seed's log loss, at the rate with the lowest mean."""
-        return min(self.logs(task, schedule, name), key=np.mean)
-
-    def gaps(self, task: str, name: str, peer: str) -> np.ndarray:
-        """Return each seed's log(loss / peer's), each at its best rate and schedule."""
-        own, peers = (
-            min((self.tuned(task, s, each) for s in range(len(SCHEDULES))), key=np.mean)
-            for each in (name, peer)
-        )
-        return own - peers
-
-    def ends(self, task: str, schedule: int) -> tuple[str, str]:
-        """Return the best and the worst of the fixed levels."""
-        order = sorted(self.fixed, key=lambda n: self.tuned(task, schedule, n).mean())
-        return order[0], order[-1]
-
-    def regret(self, task: str, schedule: int, name: str) -> Regret:
-        """Return log(loss / best) / log(worst / best). Seeds are compared in pairs."""
-        names = name, *self.ends(task, schedule)
-        own, best, worst = (self.tuned(task, schedule, each) for each in names)
-        each_seed = (own - best) / np.mean(worst - best)
-        return Regret(each_seed.mean(), each_seed.std(ddof=1) / len(each_seed) ** 0.5)
+def ratios(own: np.ndarray, peer: np.ndarray, view: View) -> list[Ratio]:
+    """Compare two contenders seed by seed."""
+    lost = _LOST * np.nanmin([own, peer])
+    views = (view(np.log(np.fmin(losses, lost))) for losses in (own, peer))
+    gaps = (a - b for a, b in zip(*views, strict=True))
+    return [Ratio(each.mean(), each.std(ddof=1) / len(each) ** 0.5) for each in gaps]
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
+def table(
+    losses: Losses, tasks: Iterable[str], peers: Mapping[str, str], view: View = tuned
+) -> str:
+    """Return each contender's loss over that of its peer, as Markdown."""
+
+    def cell(task: str, name: str) -> str:
+        each = ratios(losses[task][name], losses[task][peers[name]], view)
+        return " / ".join(map(str, each))
+
+    rows = ([task, *(cell(task, name) for name in peers)] for task in tasks)
+    lines = [["Task", *peers], ["---"] * (len(peers) + 1), *rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def regrets(results: Results, names: Sequence[str]) -> str:
-    def cell(regret: Regret) -> str:
-        text = f"{regret.value:.2f} ±{regret.error:.2f}"
-        return f"**{text}**" if regret.is_poor else text
-
-    def row(case: tuple[str, int]) -> list[str]:
-        ends = results.ends(*case)
-        best, worst = (np.exp(results.tuned(*case, end).mean()) for end in ends)
-        level = ends[0].split()[-1].replace("clipping", "none")
-        title = f"{case[0]}, {SCHEDULES[case[1]]}"
-        cells = (cell(results.regret(*case, name)) for name in names)
-        return [title, f"{level}: {best:.4g} to {worst:.4g}", *cells]
-
-    rows = []
-    for title, is_held_out in (("chosen on", False), ("held out", True)):
-        cases = [
-            c for c in results.cases() if (c[0] in results.held_out) == is_held_out
-        ]
-        means = [np.mean([results.regret(*c, n).value for c in cases]) for n in names]
-        rows += [
-            *map(row, cases),
-            [f"*Mean, {title}*", "", *(f"*{m:.2f}*" for m in means)],
-        ]
-    return _table(["Task, rate", "Best level: loss", *names], rows)
-
-
-def over_rates(results: Results, names: Sequence[str]) -> str:
-    """The geometric mean over all rates, schedules and seeds, over the best level's."""
-
-    def ratio(task: str, name: str) -> float:
-        gaps = [
-            results.logs(task, s, name).mean()
-            - results.tuned(task, s, results.ends(task, s)[0]).mean()
-            for s in range(len(SCHEDULES))
-        ]
-        return np.exp(np.mean(gaps))
-
-    rows = ([task, *(_ratio(ratio(task, n)) for n in names)] for task in results.losses)
-    return _table(["Task", *names], rows)
-
-
-def beside(results: Results, names: Sequence[str], peer: str) -> str:
-    """The loss over a peer's, each at its best rate and schedule."""
-    rows = (
-        [task, *(_ratio(np.exp(results.gaps(task, n, peer).mean())) for n in names)]
-        for task in results.losses
-    )
-    return _table(["Task", *names], rows)
-
-
-def paired(results: Results, peers: Mapping[str, str]) -> str:
-    """As `beside`, with a peer for each name. A clear difference is bold."""
-
-    def cell(task: str, name: str) -> str:
-        gaps = results.gaps(task, name, peers[name])
-        error, text = gaps.std(ddof=1) / len(gaps) ** 0.5, _ratio(np.exp(gaps.mean()))
-        return f"**{text}**" if abs(gaps.mean()) > max(0.01, 2 * error) else text
-
-    rows = ([task, *(cell(task, name) for name in peers)] for task in results.losses)
-    return _table(["Task", *peers], rows)
-
-
-def _ratio(value: float) -> str:
-    return f"{value:.2f}" if value < 10 else f"{value:,.0f}"
-
-
-def chart(results: Results, names: Sequence[str]) -> Figure:
+def chart(losses: Losses, peers: Mapping[str, str]) -> Figure:
     figure = Figure(figsize=(9, 4), layout="constrained")
-    axes, cases = figure.subplots(), results.cases()
-    is_held_out = np.array([task in results.held_out for task, _ in cases])
-    values = np.array([[results.regret(*c, n).value for c in cases] for n in names])
-    places = np.arange(len(names))[:, None] + np.linspace(-0.25, 0.25, len(cases))
-    for label, which in (("chosen on", ~is_held_out), ("held out", is_held_out)):
-        axes.scatter(values[:, which], places[:, which], 14, label=label)
-    axes.scatter(values.mean(1), range(len(names)), 500, "k", "|", label="mean")
-    axes.axvspan(0, _GOOD, color="0.9", zorder=0)
-    axes.set_xscale("symlog", linthresh=1, linscale=2)
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.set_yticks(range(len(names)), names)
+    axes, spread = figure.subplots(), np.linspace(-0.25, 0.25, len(losses))
+    for place, (name, peer) in enumerate(peers.items()):
+        logs = [ratios(x[name], x[peer], tuned)[0].log for x in losses.values()]
+        axes.scatter(np.exp(np.minimum(logs, np.log(10))), place + spread, 14, "C0")
+    axes.axvline(1, color="0.6", zorder=0)
+    axes.set_xscale("log")
+    axes.set_xticks([0.1, 0.3, 1, 3, 10], ["0.1", "0.3", "1", "3", "10 or more"])
+    axes.set_yticks(range(len(peers)), list(peers))
     axes.invert_yaxis()
-    axes.set_xlabel("regret: 0 is the best fixed level, and 1 the worst")
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    axes.set_xlabel("loss over that of Keras' level 1, on each task: lower is better")
     return figure

@@ -42,14 +42,17 @@ class Trainer:
         fixed = [v.value for v in model.non_trainable_variables]
         train, test = jax.tree.map(jnp.asarray, task.rows)
 
-        def loss(weights: Any, x: Array, y: Array) -> Array:
-            return task.loss(y, model.stateless_call(weights, fixed, x)[0])
+        def predict(weights: Any, x: Array) -> Array:
+            return model.stateless_call(weights, fixed, x)[0]
 
-        def gradient(weights: Any, rows: Array) -> Any:
-            return jax.grad(loss)(weights, train.x[rows], train.y[rows])
+        def loss(weights: Any, rows: Array) -> Array:
+            return task.loss(train.y[rows], predict(weights, train.x[rows]))
 
-        self._gradients = jax.jit(jax.vmap(gradient))
-        self._losses = jax.jit(lambda runs: jax.lax.map(lambda w: loss(w, *test), runs))
+        def score(weights: Any) -> Array:
+            return (task.score or task.loss)(test.y, predict(weights, test.x))
+
+        self._gradients = jax.jit(jax.vmap(jax.grad(loss)))
+        self._losses = jax.jit(lambda runs: jax.lax.map(score, runs))
 
     def losses(
         self, contender: Contender, rates: Sequence[float], decays: Sequence[bool]

@@ -23,6 +23,7 @@ class Task(NamedTuple):
         bad_batches: The share of batches that are drawn from the second half of the
             rows. All others are drawn from the first.
         frozen: How many variables get no gradient in the first half of the run.
+        score: What is measured on the test rows, if it is not `loss`.
     """
 
     model: Callable[[], keras.Model]
@@ -35,9 +36,10 @@ class Task(NamedTuple):
     frozen: int = 0
     seeds: int = 10
     bad_batches: float = 0.0
+    score: Callable[[Any, Any], Any] | None = None
 
 
-def _dense(shape: tuple[int, ...], outputs: int) -> keras.Model:
+def dense(shape: tuple[int, ...], outputs: int) -> keras.Model:
     hidden = [layers.Dense(32, "relu") for _ in range(2)]
     return keras.Sequential(
         [keras.Input(shape), layers.Flatten(), *hidden, layers.Dense(outputs)]
@@ -56,8 +58,8 @@ def _conv() -> keras.Model:
     )
 
 
-def _regression(rows: Split, loss: Callable[[Any, Any], Any] = SQUARES) -> Task:
-    return Task(lambda: _dense(rows.test.x.shape[1:], 1), rows, loss, 0.003, 2000, 16)
+def regression(rows: Split, loss: Callable[[Any, Any], Any] = SQUARES) -> Task:
+    return Task(lambda: dense(rows.test.x.shape[1:], 1), rows, loss, 0.003, 2000, 16)
 
 
 def _poisson(count: Any, log_mean: Any) -> Any:
@@ -92,14 +94,14 @@ def change_of_task() -> Task:
     both = Rows(np.concatenate([few.x, train.x]), np.concatenate([few.y, 9 - train.y]))
     rows = Split(both, Rows(test.x, 9 - test.y))
     return Task(
-        lambda: _dense((14, 14, 1), 10), rows, CROSS_ENTROPY, 0.01, 1200, 16, True
+        lambda: dense((14, 14, 1), 10), rows, CROSS_ENTROPY, 0.01, 1200, 16, True
     )
 
 
 @cache
 def _pretrained_weights() -> list[np.ndarray]:
     keras.utils.set_random_seed(0)
-    model = _dense((14, 14, 1), 10)
+    model = dense((14, 14, 1), 10)
     model.compile(keras.optimizers.Adam(0.003), CROSS_ENTROPY)
     model.fit(*data.digits().train, epochs=5, verbose=0)
     return model.get_weights()
@@ -110,7 +112,7 @@ def _fine_tuning(prepare: Callable[[keras.Model], None], frozen: int = 0) -> Tas
     weights = _pretrained_weights()
 
     def build() -> keras.Model:
-        model = _dense((14, 14, 1), 10)
+        model = dense((14, 14, 1), 10)
         model.set_weights(weights)
         prepare(model)
         return model
@@ -143,7 +145,7 @@ def adding(gain: float) -> Task:
         recurrent = layers.SimpleRNN(32, "relu", recurrent_initializer=start)
         return keras.Sequential([keras.Input((40, 2)), recurrent, layers.Dense(1)])
 
-    return Task(build, data.sums(40), SQUARES, 0.006, 1500, 8, seeds=6)
+    return Task(build, data.sums(40), SQUARES, 0.006, 1500, 8, seeds=16)
 
 
 def recurrent_text() -> Task:
@@ -186,28 +188,23 @@ def bad_pixels(share: float) -> Task:
 
 
 def bad_delays(share: float) -> Task:
-    return _with_bad_batches(_regression(data.flights()), share, x_unit=1, y_unit=60)
+    return _with_bad_batches(regression(data.flights()), share, x_unit=1, y_unit=60)
 
 
-# "auto" was chosen on these.
-CHOSEN_ON: dict[str, Callable[[], Task]] = {
-    "medical spending": lambda: _regression(data.health("meddol", 1000)),
+NETWORKS: dict[str, Callable[[], Task]] = {
+    "medical spending": lambda: regression(data.health("meddol", 1000)),
     "digits": _digits,
     "digits, wrong units": wrong_units,
     "recurrent text": recurrent_text,
     "unstable recurrent": lambda: adding(1.3),
     "change of task": change_of_task,
-}
-HELD_OUT: dict[str, Callable[[], Task]] = {
-    "flight delays": lambda: _regression(data.flights()),
-    "doctor visits": lambda: _regression(data.health("mdvis", 1), _poisson),
+    "flight delays": lambda: regression(data.flights()),
+    "doctor visits": lambda: regression(data.health("mdvis", 1), _poisson),
     "digits, imbalanced": imbalanced,
     "transformer text": transformer_text,
     "unfreezing": unfreezing,
     "LoRA": lora,
 }
-TASKS = CHOSEN_ON | HELD_OUT
-# Made to find where skipping beats clipping.
 BAD_BATCHES: dict[str, Callable[[], Task]] = {
     f"{title}, {share:.0%} bad batches": partial(task, share)
     for title, task in (("digits", bad_pixels), ("flight delays", bad_delays))

@@ -1,4 +1,4 @@
-"""Ways to clip, on twelve small networks: `python benchmarks/networks.py`.
+"""Ways to clip, on small networks: `python benchmarks/networks.py`.
 
 It needs `pip install ".[benchmarks]"`. Every contender trains each task over a grid of
 rates, both decaying and constant, on JAX. Results are kept in `--out` as they come, so
@@ -11,6 +11,7 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 os.environ["KERAS_BACKEND"] = "jax"
 # These models are too small for threads to help. Two tasks run side by side instead.
@@ -20,72 +21,97 @@ import keras
 import level_rules as rules
 import network_report as report
 import numpy as np
+from network_hazards import HAZARDS
+from network_held_out import HELD_OUT
 from network_runs import Contender, Trainer
-from network_tasks import BAD_BATCHES, HELD_OUT, TASKS
+from network_tasks import BAD_BATCHES, NETWORKS
 
-from keras_clipada import ClipAdam, Clipped, ClipRAdaGradD, RelativeClipLevel
+from keras_clipada import ClipAdam, ClipAdamW, Clipped, ClipRAdaGradD, RelativeClipLevel
 
 # As multiples of a task's `rate`.
 RATES = np.array([1 / 9, 1 / 3, 1, 3])
-_GLOBAL = partial(ClipAdam, clip_mode="global")
+TASKS = NETWORKS | BAD_BATCHES | HAZARDS | HELD_OUT
+_Adam, _AdamW = keras.optimizers.Adam, keras.optimizers.AdamW
 _PLAIN = partial(ClipAdam, clip_level=None)
 
 
-def _small_state(pace: float, **options: object) -> Contender:
-    return Contender(partial(ClipRAdaGradD, **options), pace=pace)
+def _ours(cls: Any, pace: float = 1.0, **options: Any) -> Contender:
+    return Contender(partial(cls, **{"clip_level": "auto"} | options), pace=pace)
 
 
-# Keras' level of 1 is also the grid's.
-FIXED = {
-    "no clipping": Contender(_PLAIN),
-    "Keras, level 1": Contender(partial(keras.optimizers.Adam, global_clipnorm=1)),
-    **{
-        f"level {level}": Contender(partial(_GLOBAL, clip_level=level))
-        for level in (0.03, 0.3, 3, 10, 100)
-    },
+def _wrapped(rate: Any, **options: Any) -> Clipped:
+    return Clipped(_Adam(rate), **options)
+
+
+LEVEL_ONE = "Adam, level 1"
+BASELINES = {
+    LEVEL_ONE: Contender(partial(_Adam, global_clipnorm=1)),
+    "AdamW, level 1": Contender(partial(_AdamW, global_clipnorm=1)),
+    "ClipRAdaGradD, level 1": _ours(ClipRAdaGradD, 30, clip_level=1),
 }
-ADAPTIVE = {
-    "AutoClip": Contender(_PLAIN, rules.AUTOCLIP),
-    "ZClip": Contender(_PLAIN, rules.ZCLIP),
-    "AdaGC": Contender(_PLAIN, rules.ADAGC),
-    "auto, variable": Contender(partial(ClipAdam, clip_level="auto")),
-    "auto, global": Contender(partial(_GLOBAL, clip_level="auto")),
-    "auto, Clipped": Contender(
-        lambda rate: Clipped(keras.optimizers.Adam(rate), clip_level="auto")
-    ),
+# From here on, each contender comes with the one that its loss is divided by.
+AUTO = {
+    "ClipAdam": (_ours(ClipAdam), LEVEL_ONE),
+    "ClipAdamW": (_ours(ClipAdamW), "AdamW, level 1"),
+    "Clipped(Adam)": (_ours(_wrapped), LEVEL_ONE),
+    "ClipRAdaGradD": (_ours(ClipRAdaGradD, 30), "ClipRAdaGradD, level 1"),
+}
+OTHERS = {
+    "auto, variable": (_ours(ClipAdam, clip_mode="variable"), LEVEL_ONE),
+    "no clipping": (Contender(_PLAIN), LEVEL_ONE),
+    "AutoClip": (Contender(_PLAIN, rules.AUTOCLIP), LEVEL_ONE),
+    "ZClip": (Contender(_PLAIN, rules.ZCLIP), LEVEL_ONE),
+    "AdaGC": (Contender(_PLAIN, rules.ADAGC), LEVEL_ONE),
+    "GradientStabilizer": (Contender(_PLAIN, rules.GRADIENT_STABILIZER), LEVEL_ONE),
 }
 SMALL_STATE = {
-    "global, level 1": _small_state(30),
-    "global": _small_state(30, clip_level="auto"),
-    "variable": _small_state(30, clip_level="auto", accumulator_mode="variable"),
-    "coordinate": _small_state(100, clip_level="auto", accumulator_mode="coordinate"),
+    "ClipRAdaGradD": (AUTO["ClipRAdaGradD"][0], "ClipAdam"),
+    **{
+        mode: (_ours(ClipRAdaGradD, pace, accumulator_mode=mode), "ClipAdam")
+        for mode, pace in (("variable", 30), ("coordinate", 100))
+    },
 }
 RELATIVE = {
-    f"{mode}, {ratio}": Contender(
-        partial(ClipAdam, clip_level=RelativeClipLevel(ratio), clip_mode=mode)
+    f"{mode}, {ratio}": (
+        _ours(ClipAdam, clip_level=RelativeClipLevel(ratio), clip_mode=mode),
+        LEVEL_ONE,
     )
     for mode in ("unit", "variable")
     for ratio in (0.01, 0.1)
 }
-# Each is compared with the same level without skipping.
-_SKIPPED_LEVELS = {"Keras, level 1": 1, "auto, global": "auto"}
 SKIPPING = {
-    f"level {level}, skip above {factor}": (
-        Contender(partial(_GLOBAL, clip_level=level, skip_above=factor)),
+    f"{title}, skip above {factor}": (
+        _ours(ClipAdam, clip_level=level, clip_mode="global", skip_above=factor),
         peer,
     )
-    for peer, level in _SKIPPED_LEVELS.items()
+    for title, level, peer in (("level 1", 1, LEVEL_ONE), ("auto", "auto", "ClipAdam"))
     for factor in (3, 10)
 }
-CONTENDERS = FIXED | ADAPTIVE | SMALL_STATE | RELATIVE
-CONTENDERS |= {name: contender for name, (contender, _) in SKIPPING.items()}
+# The contenders of each table, its tasks, and the runs that it compares.
+TABLES = [
+    (AUTO, TASKS, report.by_schedule),
+    (AUTO, TASKS, report.untuned),
+    (OTHERS, TASKS, report.tuned),
+    (SMALL_STATE, NETWORKS, report.tuned),
+    (RELATIVE, NETWORKS, report.tuned),
+    (SKIPPING, NETWORKS | BAD_BATCHES, report.tuned),
+]
+
+
+def contenders(task: str) -> dict[str, Contender]:
+    groups = [group for group, tasks, _ in TABLES if task in tasks]
+    return BASELINES | {name: pair[0] for g in groups for name, pair in g.items()}
+
+
+def _peers(group: dict[str, tuple[Contender, str]]) -> dict[str, str]:
+    return {name: peer for name, (_, peer) in group.items()}
 
 
 def measure(name: str, out: Path) -> dict[str, np.ndarray]:
     """Return each contender's losses on a task, by schedule, rate and seed."""
-    task, trainer, losses = (TASKS | BAD_BATCHES)[name](), None, {}
-    for label in CONTENDERS if name in TASKS else [*_SKIPPED_LEVELS, *SKIPPING]:
-        path, contender = out / f"{name} - {label}.npy", CONTENDERS[label]
+    task, trainer, losses = TASKS[name](), None, {}
+    for label, contender in contenders(name).items():
+        path = out / f"{name} - {label}.npy"
         if not path.exists():
             trainer = trainer or Trainer(task)
             rates = task.rate * contender.pace * RATES
@@ -100,24 +126,17 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="where to save a chart")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    names = [*TASKS, *BAD_BATCHES]
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        each = pool.map(partial(measure, out=arguments.out), names)
-        losses = dict(zip(names, each, strict=True))
-    results = report.Results({name: losses[name] for name in TASKS}, FIXED, HELD_OUT)
-    shown = ["no clipping", "Keras, level 1", *ADAPTIVE]
-    unskipped = {name: peer for name, (_, peer) in SKIPPING.items()}
-    unskipped["auto, global"] = "Keras, level 1"
-    print(
-        report.regrets(results, shown),
-        report.over_rates(results, shown),
-        report.beside(results, list(SMALL_STATE), "auto, variable"),
-        report.paired(results, dict.fromkeys(RELATIVE, "Keras, level 1")),
-        report.paired(report.Results(losses, FIXED, HELD_OUT), unskipped),
-        sep="\n\n",
-    )
+        each = pool.map(partial(measure, out=arguments.out), TASKS)
+        losses = dict(zip(TASKS, each, strict=True))
+    for group, tasks, view in TABLES:
+        print(
+            view.__doc__, report.table(losses, tasks, _peers(group), view), sep="\n\n"
+        )
+        print()
     if arguments.chart:
-        report.chart(results, shown).savefig(arguments.chart, dpi=110)
+        peers = {"ClipAdam": LEVEL_ONE} | _peers(OTHERS)
+        report.chart(losses, peers).savefig(arguments.chart, dpi=110)
 
 
 if __name__ == "__main__":
