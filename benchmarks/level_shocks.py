@@ -73,7 +73,7 @@ def steps_after_tiny_start(level: Any) -> Iterator[float]:
 
 
 def cases() -> Iterator[tuple[str, Callable[[Any], Any]]]:
-    # The rule was adjusted on this case, with seeds from 100.
+    # The rule was adjusted on this case, with other seeds.
     unstable = Trainer(
         adding(1.3)._replace(seeds=UNSTABLE_SEEDS, batch=32), first_seed=200
     )

@@ -96,6 +96,16 @@ def skewed(unit: float) -> Task:
     return regression(drawn(source))
 
 
+def wide_noise() -> Task:
+    """Symmetric heavy tails in large units, where clipping harder is free."""
+
+    def source(rng: np.random.Generator, x: np.ndarray) -> Any:
+        mean = 20 * smooth_mean(x)
+        return mean + 10 * rng.standard_t(1.5, mean.shape), mean
+
+    return regression(drawn(source))
+
+
 HAZARDS: dict[str, Callable[[], Task]] = {
     "0.05% positives": partial(rare_class, 0.0005),
     "0.15% positives": partial(rare_class, 0.0015),
@@ -105,4 +115,5 @@ HAZARDS: dict[str, Callable[[], Task]] = {
     "two heads, apart": partial(two_heads, 1e5, is_shared=False),
     "two heads, one trunk": partial(two_heads, 100, is_shared=True),
     **{f"skewed targets, unit {u}": partial(skewed, u) for u in (1, 10, 100)},
+    "symmetric tails, large units": wide_noise,
 }

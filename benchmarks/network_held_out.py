@@ -25,14 +25,14 @@ def rare_claims() -> Task:
     return regression(drawn(source))
 
 
-def wide_noise() -> Task:
-    """Symmetric heavy tails in large units, where clipping harder is free."""
+def wide_features() -> Task:
+    """Features with heavy tails and large units, so a few sound rows pull hardest."""
 
     def source(rng: np.random.Generator, x: np.ndarray) -> Any:
-        mean = 20 * smooth_mean(x)
-        return mean + 10 * rng.standard_t(1.5, mean.shape), mean
+        mean = 10 * np.exp(x[:, :3]).sum(axis=1, keepdims=True)
+        return rng.normal(mean, 10), mean
 
-    return regression(drawn(source))
+    return regression(Split(*(Rows(np.exp(x), y) for x, y in drawn(source))))
 
 
 def learned_variance() -> Task:
@@ -86,7 +86,7 @@ def summed_loss() -> Task:
 
 HELD_OUT: dict[str, Callable[[], Task]] = {
     "rare, large claims": rare_claims,
-    "symmetric tails, large units": wide_noise,
+    "log-normal features": wide_features,
     "learned variance": learned_variance,
     "rare tokens": rare_tokens,
     "summed loss": summed_loss,

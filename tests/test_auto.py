@@ -111,7 +111,7 @@ def test_a_wrapped_optimizer_follows_the_transcription(inner, ceiling, mode):
 def test_the_level_follows_a_thousandfold_change_within_50_steps(before, change):
     noise = np.random.default_rng(1).lognormal(0, 0.5, 400)
     scales = before * np.repeat([1, change], [300, 100])
-    ratios = (levels(scales * noise) / scales)[349:]
+    ratios = (levels(scales * noise) / (scales / 3))[349:]
     assert ratios.min() > 0.5
     assert ratios.max() < 2
 
@@ -202,9 +202,9 @@ each_sgd = pytest.mark.parametrize("sgd", SGDS.values(), ids=SGDS)
 @pytest.mark.parametrize("size", [1e-4, 100.0])
 @pytest.mark.exhaustive
 def test_sgd_steps_by_its_rate_times_the_gradient(sgd, size):
-    # Each of these is below the level, which starts at `size`.
-    steps = lengths(sgd(1e-3), [size, size, size, size / 2, size / 4])
-    assert steps[2:] / size == pytest.approx([1e-3, 1e-3 / 2, 1e-3 / 4], rel=1e-4)
+    # The last two are below the level, which starts at a third of `size` or at 1.
+    steps = lengths(sgd(1e-3), [size, size, size, size / 4, size / 8])
+    assert steps[3:] / size == pytest.approx([1e-3 / 4, 1e-3 / 8], rel=1e-4)
 
 
 @each_sgd

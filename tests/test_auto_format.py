@@ -82,6 +82,8 @@ SIZES = {
 }
 RUNS = [(1, name, "large") for name in list(OPTIMIZERS)[:4]]
 RUNS += [(2, name, size) for name in OPTIMIZERS for size in SIZES]
+# No state of today's rule gives the steps of these runs. Each has a test of its own.
+CHANGED = [("ClipAdam", "falling"), ("ClipSGD", "falling")]
 
 
 def start(name):
@@ -105,16 +107,16 @@ def steps(step, variables, size, times):
     return np.array(moves)
 
 
-def without_level(model):
+def all_but_level(model):
     variables = model.weights + model.optimizer.variables
-    return values([v for v in variables if not v.name.startswith("level_")])
+    return [v for v in variables if not v.name.startswith("level_")]
 
 
 def one_more_update(model):
     """Return all but the level's state, after the two batches that a window lacks."""
     model.jit_compile = False
     fit(model, small_data(rows=32))
-    return without_level(model)
+    return values(all_but_level(model))
 
 
 def key(version, name, size):
@@ -146,7 +148,7 @@ def in_file(name, folder):
 @pytest.mark.parametrize(
     ("version", "name", "size"),
     sweep(
-        [run for run in RUNS if run[2] != "falling"],
+        [run for run in RUNS if run[1:] not in CHANGED],
         lambda version, name, size: size == "large" or name == "ClipAdam",
         lambda version, name, size: (name, size) == ("ClipAdam", "large"),
     ),
@@ -159,13 +161,18 @@ def test_the_steps_go_on_as_they_would_have(version, name, size):
 
 
 @once
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_a_run_whose_norm_was_collapsing_keeps_the_size_of_its_steps(name):
-    """Format 2 cut these gradients to a thousandth of the median, and this does not."""
-    actual, expected = resumed(2, name, "falling")
+def test_variables_that_were_cut_unequally_come_to_one_level_gradually():
+    """Format 2 cut one variable 26 times as hard as the other. One norm cannot."""
+    actual, expected = resumed(2, "ClipAdam", "falling")
     ratios = norm(actual, axis=1) / norm(expected, axis=1)
-    assert ratios.min() > 0.25
-    assert ratios.max() < 2
+    assert ratios[0] == pytest.approx(1, abs=0.1)
+    assert 1 < ratios.min() <= ratios.max() < 2.5
+
+
+@once
+def test_sgd_that_was_saved_at_its_longest_step_gets_todays_bound():
+    actual, expected = resumed(2, "ClipSGD", "falling")
+    assert_close([actual], [expected * 0.15 / 0.5])
 
 
 @once
@@ -202,8 +209,11 @@ def test_a_file_opens_whole_and_takes_the_update_that_it_would_have(case):
     from_weights.load_weights(SAVED / f"{case}.weights.h5")
     assert_close(everything(from_weights), everything(loaded), 0)
     actual, expected = one_more_update(loaded), released(version, case)
-    # These two have a median that crosses 1, where the level no longer follows it.
+    # These two have medians near 1, which the level no longer follows. So it differs.
     is_near = case in ("adam-auto-2-from-jax", "noted-from-torch")
+    if is_near:
+        at = [v.name for v in all_but_level(loaded)].index("clip_level")
+        assert actual.pop(at) == pytest.approx(expected.pop(at), rel=0.1)
     assert_close(actual, expected, 1e-2 if is_near else 1e-4)
     weights = slice(len(loaded.weights))
     assert_close(actual[weights], expected[weights], 1e-4)

@@ -135,24 +135,24 @@ def auto_levels(spikes, between=None):
 
 
 @pytest.mark.exhaustive
-def test_auto_stays_at_the_median_while_the_cut_off_parts_cancel():
-    np.testing.assert_allclose(auto_levels([100, -100])[5:], 1, rtol=0.15)
+def test_auto_stays_at_a_third_of_the_median_while_the_cut_off_parts_cancel():
+    np.testing.assert_allclose(auto_levels([100, -100])[5:], 1 / 3, rtol=0.15)
 
 
 @pytest.mark.portable
 def test_auto_rises_while_the_cut_off_parts_point_one_way():
     levels = auto_levels([3.9])
-    assert levels[35] / levels[10] == pytest.approx(math.exp(0.004 * 250), rel=0.1)
+    assert levels[50] / levels[25] == pytest.approx(math.exp(0.004 * 250), rel=0.1)
 
 
 @pytest.mark.portable
 def test_auto_stops_short_of_batches_that_lie_beyond_a_gap():
-    assert auto_levels([100]).max() < 1.25
+    assert auto_levels([100]).max() < 1.25 / 3
 
 
 @pytest.mark.exhaustive
 def test_auto_does_not_rise_while_each_step_undoes_the_last():
-    assert auto_levels([3.9], between=[-1, 1]).max() < 1.5
+    assert auto_levels([3.9], between=[-1, 1]).max() < 1.25 / 3
 
 
 @each_mode
@@ -173,7 +173,8 @@ def test_auto_takes_many_variables_and_missing_gradients(mode):
         None if i == 1 else np.ones_like(w, "float32") for i, w in enumerate(weights)
     ]
     after = train(probe("auto", mode), weights, [gradient] * 4)
-    # Two steps are at level 1, and two at the norm itself.
+    # Two steps are at level 1, and two at a third of the norm, if that is more.
     present = [g for g in gradient if g is not None]
-    first = iter(reference.clip(present, 1, mode))
-    assert_close(after, [0 if g is None else -2 * (g + next(first)) for g in gradient])
+    firsts = zip(present, reference.clip(present, 1, mode), strict=True)
+    sums = iter(-2 * (first + np.maximum(first, g / 3)) for g, first in firsts)
+    assert_close(after, [0 if g is None else next(sums) for g in gradient])

@@ -1,11 +1,12 @@
 """The rule behind `clip_level="auto"`, which `docs/levels.md` explains.
 
-    base  = max(1, the running median of the norm)
-    level = base * boost
+    level = max(1, the running median of the norm / 3) * boost
 
 A level that only followed the median could not tell a rare class from a corrupt batch,
-so it never goes below Keras' usual 1. A norm is a scalar, or a vector with one entry a
-variable. The constants were chosen with `benchmarks/networks.py` and `levels.py`.
+so it never goes below Keras' usual 1. Only evidence of bias raises the boost.
+
+A norm is a scalar, or a vector with one entry a variable.
+The constants were chosen with `benchmarks/networks.py` and `levels.py`.
 """
 
 import math
@@ -22,8 +23,10 @@ from keras_clipada._clipping.receiver import Receiver, Stride
 from keras_clipada._types import ClipMode, Tensor
 
 _SLOWEST_PACE = 0.025
-_RISE, _SINK, _HIGHEST = 0.004, -0.001, math.log(32)
-# A run that was saved with a level below 1 has a boost below 1, which rises this fast.
+# Without bias, it is best to clip nearly every gradient, as a level of 1 does.
+_SHARE_OF_MEDIAN = 1 / 3
+_RISE, _SINK, _HIGHEST = 0.004, -0.001, math.log(128)
+# A run that was saved with a lower level has a boost below 1, which rises this fast.
 _CATCH_UP = 0.01
 
 # A step of SGD may always be this long, or this share of the weights' norm.
@@ -35,7 +38,8 @@ class Followed(NamedTuple):
 
     Attributes:
         gain: Any factor on the clipped gradient.
-        usual: Gives the level that tells what a spike is. It is 0 without a median.
+        usual: Gives the level or the median, whichever is larger, which tells what a
+            spike is. It is 0 until there is a median.
         after_spike: The state to store if the update is skipped as a spike.
     """
 
@@ -53,31 +57,35 @@ def follow(
     # This leaves room for the boost, and keeps 1 / norm a normal number.
     norm = ops.minimum(norm, float(np.finfo(dtype).max) / 1024)
     median, tracked = _track(state, norm)
-    base = ops.maximum(median, 1.0)
-    level = base * ops.exp(state.boost)
+    if receiver.is_trained is not None:
+        tracked = _inherit(tracked, receiver.is_trained())
+    level = base_level(median) * ops.exp(tracked.boost)
+    usual = ops.maximum(level, median)
 
     # Adam and AdaGrad remember the size of gradients for thousands of steps. If they
     # were given a phase of huge ones, they would stand still after it.
     gain = None
     if receiver.ceiling is not None:
-        if receiver.is_trained is not None:
-            inherits = receiver.is_trained() & (tracked.seen == FIRST_NORMS)
-            inherited = ops.where(inherits, median, tracked.ceiling)
-            tracked = tracked._replace(ceiling=inherited)
         ceiling = ops.maximum(tracked.ceiling, receiver.ceiling)
-        gain = ceiling / ops.maximum(state.divisor(base), ceiling)
+        gain = ceiling / ops.maximum(state.divisor(ops.minimum(level, median)), ceiling)
 
     evidence, is_biased = bias.weigh(
-        state.evidence, norm / level, direction, tracked.seen
+        state.evidence, norm / level, norm / usual, direction, tracked.seen
     )
+    boost = _moved(tracked.boost, is_biased)
     return Followed(
         level,
         gain,
-        usual=lambda: ops.where(median > 0, level, 0.0),
-        after=tracked._replace(boost=_moved(state.boost, is_biased), evidence=evidence),
+        usual=lambda: ops.where(median > 0, usual, 0.0),
+        after=tracked._replace(boost=boost, evidence=evidence),
         # As evidence of bias, skipped spikes would raise the level until they got in.
         after_spike=tracked,
     )
+
+
+def base_level(median: Tensor) -> Tensor:
+    """Return the level before any boost."""
+    return ops.maximum(median * _SHARE_OF_MEDIAN, 1.0)
 
 
 def shorten(level: Tensor, stride: Stride, mode: ClipMode, dtype: str) -> Tensor:
@@ -116,6 +124,16 @@ def _track(state: AutoState, norm: Tensor) -> tuple[Tensor, AutoState]:
         first = ops.where(t < FIRST_NORMS, 0.0, first)
         median, after = (ops.where(is_starting, first, x) for x in (median, after))
     return median, state._replace(seen=t, median=after, recent=recent[..., :-1])
+
+
+def _inherit(state: AutoState, is_trained: Tensor) -> AutoState:
+    """Let a rule that has trained unclipped go on with gradients of the usual size."""
+    starts = is_trained & (state.seen == FIRST_NORMS)
+    up_to_median = ops.log(ops.maximum(state.median, 1.0) / base_level(state.median))
+    return state._replace(
+        ceiling=ops.where(starts, state.median, state.ceiling),
+        boost=ops.where(starts, up_to_median, state.boost),
+    )
 
 
 def _within(x: Tensor, norms: Tensor) -> Tensor:

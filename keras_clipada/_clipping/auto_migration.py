@@ -7,7 +7,7 @@ zeros, and reads as format 1. `auto_state.py` has the layouts.
 from collections.abc import Sequence
 
 from keras_clipada._backends import ops
-from keras_clipada._clipping import auto_state
+from keras_clipada._clipping import auto, auto_state
 from keras_clipada._clipping.auto_state import (
     APART,
     FIRST_NORMS,
@@ -39,18 +39,22 @@ def upgrade(
     old, fall = _read(stored)
     level, gain, size = _last_clipping(old, fall, ceiling)
     zero, seen = 0 * old.seen, ops.largest(old.seen)
+    typical = ops.minimum(level, old.median)
     if merges:
+        # One factor now serves all, so the variable that was cut most sets it.
+        cut = ops.largest(old.median / ops.maximum(typical, _TINY))
         level, median = map(_root_sum_of_squares, (level, old.median))
+        typical = median / ops.maximum(cut, 1.0)
         recent = 0 * old.recent + median
         old = old._replace(seen=zero + seen, median=zero + median, recent=recent)
         mark = zero + MERGED
     else:
         mark = ops.where(seen < FIRST_NORMS, zero + APART, SCALED_TOGETHER)
-    base = ops.maximum(old.median, 1.0)
+    base = auto.base_level(old.median)
     new = old._replace(
-        # Below 1, this keeps the level where it was. The rule then raises it to 1.
+        # These two keep the level and the factor. The rule then moves them slowly.
         boost=ops.log(ops.where(level > 0, level, base) / base),
-        ceiling=zero + ops.maximum(gain * ops.largest(base), size),
+        ceiling=zero + ops.maximum(gain * ops.largest(typical), size),
         # The test for bias starts again, since it samples other entries.
         evidence=Evidence(0 * old.evidence.drift, zero, zero, zero, zero, zero),
         mark=mark,
@@ -75,30 +79,15 @@ def _read(stored: Sequence[Tensor]) -> tuple[AutoState, Tensor]:
 def _last_clipping(
     old: AutoState, fall: Tensor, ceiling: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the levels, the factor on a typical gradient, and the ceiling in force."""
-    median, raised = old.median, ops.exp(old.boost)
-    size = ops.maximum(ops.largest(old.ceiling), ceiling or 1.0)
-    base = median
+    """Return the levels, the factor on the clipped gradient, and the ceiling."""
+    base, size = old.median, ops.maximum(ops.largest(old.ceiling), ceiling or 1.0)
     if ceiling is not None:
-        lowered = median * ops.exp(-_FALL_POWER * ops.maximum(fall - _FREE_FALL, 0.0))
-        base = ops.maximum(lowered, ops.minimum(median, size))
-    level = base * raised
-    # What a level below the median cut from every gradient becomes part of the factor.
-    # The rows with the largest norms have the most say.
-    top = _largest(median)
-    kept, whole = (
-        ops.maximum(ops.total(x / top * (median / top)), _TINY)
-        for x in (ops.minimum(level, median), median)
-    )
-    kept = kept / whole
-    gain = kept * size / ops.maximum(ops.largest(base), size)
-    return level / kept, gain, size
+        lowered = base * ops.exp(-_FALL_POWER * ops.maximum(fall - _FREE_FALL, 0.0))
+        base = ops.maximum(lowered, ops.minimum(base, size))
+    gain = size / ops.maximum(ops.largest(base), size)
+    return base * ops.exp(old.boost), gain, size
 
 
 def _root_sum_of_squares(norms: Tensor) -> Tensor:
-    top = _largest(norms)
+    top = ops.maximum(ops.largest(norms), _TINY)
     return top * ops.sqrt(ops.total((norms / top) ** 2))
-
-
-def _largest(norms: Tensor) -> Tensor:
-    return ops.maximum(ops.largest(norms), _TINY)

@@ -53,11 +53,11 @@ class AutoState(NamedTuple):
     evidence: Evidence
     mark: Tensor
 
-    def divisor(self, base: Tensor) -> Tensor:
-        """Return the norm that each row's gradient is scaled down from."""
-        if not len(base.shape):
-            return base
-        return ops.where(self.mark == APART, base, ops.largest(base))
+    def divisor(self, typical: Tensor) -> Tensor:
+        """Return what to scale each row down from, given its typical clipped norm."""
+        if not len(typical.shape):
+            return typical
+        return ops.where(self.mark == APART, typical, ops.largest(typical))
 
 
 def unpack(stored: Sequence[Tensor]) -> AutoState:

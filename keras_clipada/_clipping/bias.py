@@ -18,8 +18,8 @@ _THRESHOLD = 1.5
 # One cut counts for at most this many levels, and is no evidence by itself.
 _LARGEST_CUT = 2.0
 _PRIOR_CUTS = 2.0
-# A power law in which 1 / k of the clipped norms exceed k levels has no mean. So a
-# heavier tail than that is not skewed noise, but batches that lie beyond a gap.
+# A power law has no mean if, of the norms above some size, 1 / k are k times as large.
+# So a heavier tail than that is not skewed noise, but batches that lie beyond a gap.
 _FAR = 4.0
 # Independent noise changes its sign in half of the steps at most.
 _MOST_REVERSALS = 0.55
@@ -32,7 +32,7 @@ class Evidence(NamedTuple):
         drift: The sum of the cut-off parts.
         chance: What |drift|^2 would be if those parts were independent and unbiased.
         mass: The mean share of |g|^2 that is in the sample.
-        far: The count of norms far above the level, less the count that is allowed.
+        far: The count of norms far above the rest, less the count that is allowed.
         lean: The last gradient's component along `drift`.
         reversals: The count of changes in its sign, less the count that is allowed.
     """
@@ -46,23 +46,24 @@ class Evidence(NamedTuple):
 
 
 def weigh(
-    old: Evidence, levels: Tensor, direction: Tensor, t: Tensor
+    old: Evidence, levels: Tensor, size: Tensor, direction: Tensor, t: Tensor
 ) -> tuple[Evidence, Tensor]:
-    """Add the t-th gradient, whose norm is `levels` levels. Say if clipping is biased.
+    """Add the t-th gradient, and say whether clipping is biased.
 
-    `direction` is the sample of g / |g|.
+    `levels` is its norm over the level, and `size` its norm over the level or the
+    median, whichever is larger. `direction` is the sample of g / |g|.
     """
     keep = ops.minimum(t / (t + 2), 1 - 1 / _LONGEST_MEMORY)
     cut = ops.clip(levels - 1, 0.0, _LARGEST_CUT)
     share = ops.row_totals(direction * direction)
     lean = ops.row_totals(direction * old.drift)
     far, reversals = keep * old.far, keep * old.reversals - _MOST_REVERSALS
-    far = ops.where(cut > 0, far - 1 / _FAR, far)
+    far = ops.where(size > 1, far - 1 / _FAR, far)
     new = Evidence(
         drift=keep[..., None] * old.drift + cut[..., None] * direction,
         chance=keep * keep * old.chance + cut * cut * share,
         mass=old.mass + (share - old.mass) / ops.minimum(t, _LONGEST_MEMORY),
-        far=ops.where(levels > _FAR, far + 1, far),
+        far=ops.where(size > _FAR, far + 1, far),
         lean=lean,
         reversals=ops.where(lean * old.lean < 0, reversals + 1, reversals),
     )

@@ -25,6 +25,9 @@ class QuantileClipLevel:
     So it is slow: at quantile 0.9 it takes 1,242 steps to come within a factor of two
     of a norm that has fallen a thousandfold.
 
+    Do not use it with a rare class. The few batches that hold one have the largest
+    norms, so they are clipped, and the model learns to never predict that class.
+
     Args:
         quantile: Between 0 and 1. With `factor=1`, about `1 - quantile` of the steps
             are clipped.

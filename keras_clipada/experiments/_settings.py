@@ -149,6 +149,8 @@ def _defaults(
     } | recipe.adam[task]
     if mode not in ("global", "variable"):  # The other modes have no automatic level.
         arguments["clip_level"] = level
+    if (arguments | overrides)["clip_level"] == "auto":
+        arguments["clip_mode"] = "global"
     if optimizer.endswith("D"):
         eta = overrides.get("eta", 1.0)
         b0 = _B0_SQUARED[task].get(eta, _B0_SQUARED[task][1.0]) ** 0.5

@@ -209,9 +209,9 @@ class ClipAdaGrad(BaseOptimizer):
     Args:
         learning_rate: A number or a Keras schedule.
         clip_level: The largest norm that is let through: a positive number, `"auto"` to
-            follow the median norm, a `QuantileClipLevel`, a `RelativeClipLevel`, a
-            Keras schedule, a `keras.Variable`, or `None` for no clipping. While the
-            median is above both 1 and `b0`, `"auto"` also scales the gradient down.
+            raise 1 where that is too low, a `QuantileClipLevel`, a `RelativeClipLevel`,
+            a Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"`
+            also scales gradients down while they are usually above both 1 and `b0`.
         clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
             `"unit"` (one index of a variable's last axis) or `"coordinate"`.
         skip_above: A factor of at least 1. An update is skipped if its global norm is
@@ -261,9 +261,9 @@ class ClipAdaGradD(BaseOptimizer):
     Args:
         learning_rate: A number or a Keras schedule.
         clip_level: The largest norm that is let through: a positive number, `"auto"` to
-            follow the median norm, a `QuantileClipLevel`, a `RelativeClipLevel`, a
-            Keras schedule, a `keras.Variable`, or `None` for no clipping. While the
-            median is above both 1 and `b0`, `"auto"` also scales the gradient down.
+            raise 1 where that is too low, a `QuantileClipLevel`, a `RelativeClipLevel`,
+            a Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"`
+            also scales gradients down while they are usually above both 1 and `b0`.
         clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
             `"unit"` (one index of a variable's last axis) or `"coordinate"`.
         skip_above: A factor of at least 1. An update is skipped if its global norm is
@@ -313,9 +313,9 @@ class ClipRAdaGrad(BaseOptimizer):
     Args:
         learning_rate: A number or a Keras schedule.
         clip_level: The largest norm that is let through: a positive number, `"auto"` to
-            follow the median norm, a `QuantileClipLevel`, a `RelativeClipLevel`, a
-            Keras schedule, a `keras.Variable`, or `None` for no clipping. While the
-            median is above both 1 and `b0`, `"auto"` also scales the gradient down.
+            raise 1 where that is too low, a `QuantileClipLevel`, a `RelativeClipLevel`,
+            a Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"`
+            also scales gradients down while they are usually above both 1 and `b0`.
         clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
             `"unit"` (one index of a variable's last axis) or `"coordinate"`.
         skip_above: A factor of at least 1. An update is skipped if its global norm is
@@ -374,10 +374,10 @@ class ClipRAdaGradD(BaseOptimizer):
     Args:
         learning_rate: The paper's gamma: a number or a Keras schedule.
         clip_level: The paper's lambda, the largest norm that is let through: a positive
-            number, `"auto"` to follow the median norm, a `QuantileClipLevel`, a
+            number, `"auto"` to raise 1 where that is too low, a `QuantileClipLevel`, a
             `RelativeClipLevel`, a Keras schedule, a `keras.Variable`, or `None` for no
-            clipping. While the median is above both 1 and `b0`, `"auto"` also scales
-            the gradient down.
+            clipping. `"auto"` also scales gradients down while they are usually above
+            both 1 and `b0`.
         clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
             `"unit"` (one index of a variable's last axis) or `"coordinate"`.
         skip_above: A factor of at least 1. An update is skipped if its global norm is

@@ -36,11 +36,12 @@ class ClipAdam(BaseOptimizer):
     Args:
         learning_rate: A number or a Keras schedule.
         clip_level: The largest norm that is let through: a positive number, `"auto"` to
-            follow the median norm, a `QuantileClipLevel`, a `RelativeClipLevel`, a
-            Keras schedule, a `keras.Variable`, or `None` for no clipping. While the
-            median is above both 1 and `b0`, `"auto"` also scales the gradient down.
+            raise 1 where that is too low, a `QuantileClipLevel`, a `RelativeClipLevel`,
+            a Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"`
+            also scales gradients down while they are usually above both 1 and `b0`.
         clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
-            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
+            `"unit"` (one index of a variable's last axis) or `"coordinate"`. If none is
+            given, it is `"global"` for `clip_level="auto"`, and otherwise `"variable"`.
         skip_above: A factor of at least 1. An update is skipped if its global norm is
             above that many times the largest that clipping would leave.
         b0: The first value of b, which divides each step.
@@ -99,11 +100,12 @@ class ClipAdamW(BaseOptimizer):
     Args:
         learning_rate: A number or a Keras schedule.
         clip_level: The largest norm that is let through: a positive number, `"auto"` to
-            follow the median norm, a `QuantileClipLevel`, a `RelativeClipLevel`, a
-            Keras schedule, a `keras.Variable`, or `None` for no clipping. While the
-            median is above both 1 and `b0`, `"auto"` also scales the gradient down.
+            raise 1 where that is too low, a `QuantileClipLevel`, a `RelativeClipLevel`,
+            a Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"`
+            also scales gradients down while they are usually above both 1 and `b0`.
         clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
-            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
+            `"unit"` (one index of a variable's last axis) or `"coordinate"`. If none is
+            given, it is `"global"` for `clip_level="auto"`, and otherwise `"variable"`.
         skip_above: A factor of at least 1. An update is skipped if its global norm is
             above that many times the largest that clipping would leave.
         b0: The first value of b, which divides each step.
@@ -160,11 +162,12 @@ class ClipRAdam(BaseOptimizer):
     Args:
         learning_rate: A number or a Keras schedule.
         clip_level: The largest norm that is let through: a positive number, `"auto"` to
-            follow the median norm, a `QuantileClipLevel`, a `RelativeClipLevel`, a
-            Keras schedule, a `keras.Variable`, or `None` for no clipping. While the
-            median is above both 1 and `b0`, `"auto"` also scales the gradient down.
+            raise 1 where that is too low, a `QuantileClipLevel`, a `RelativeClipLevel`,
+            a Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"`
+            also scales gradients down while they are usually above both 1 and `b0`.
         clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
-            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
+            `"unit"` (one index of a variable's last axis) or `"coordinate"`. If none is
+            given, it is `"global"` for `clip_level="auto"`, and otherwise `"variable"`.
         skip_above: A factor of at least 1. An update is skipped if its global norm is
             above that many times the largest that clipping would leave.
         eta: The weight of each squared gradient in b^2: a number >= 0, or
@@ -222,11 +225,12 @@ class ClipRAdamD(BaseOptimizer):
     Args:
         learning_rate: A number or a Keras schedule.
         clip_level: The largest norm that is let through: a positive number, `"auto"` to
-            follow the median norm, a `QuantileClipLevel`, a `RelativeClipLevel`, a
-            Keras schedule, a `keras.Variable`, or `None` for no clipping. While the
-            median is above both 1 and `b0`, `"auto"` also scales the gradient down.
+            raise 1 where that is too low, a `QuantileClipLevel`, a `RelativeClipLevel`,
+            a Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"`
+            also scales gradients down while they are usually above both 1 and `b0`.
         clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
-            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
+            `"unit"` (one index of a variable's last axis) or `"coordinate"`. If none is
+            given, it is `"global"` for `clip_level="auto"`, and otherwise `"variable"`.
         skip_above: A factor of at least 1. An update is skipped if its global norm is
             above that many times the largest that clipping would leave.
         eta: The weight of each squared gradient in b^2: a number >= 0, or

@@ -42,10 +42,10 @@ class Clipped(GuardedOptimizer, WrappingOptimizer):
             clip. If it has trained, it keeps its state. The groups of a
             `MultiOptimizer` share one norm and one decision to skip.
         clip_level: The largest norm that is let through: a positive number, `"auto"` to
-            follow the median norm, a `QuantileClipLevel`, a `RelativeClipLevel`, a
-            Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"` also
-            scales large gradients down for Keras' adaptive optimizers, and bounds a
-            step of `SGD`.
+            raise 1 where that is too low, a `QuantileClipLevel`, a `RelativeClipLevel`,
+            a Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"`
+            also scales large gradients down for Keras' adaptive optimizers, and bounds
+            a step of `SGD`.
         clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
             `"unit"` (one index of a variable's last axis) or `"coordinate"`.
         skip_above: A factor of at least 1. An update is skipped if its global norm is

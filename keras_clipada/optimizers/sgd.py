@@ -31,9 +31,9 @@ class ClipSGD(BaseOptimizer):
     Args:
         learning_rate: A number or a Keras schedule.
         clip_level: The largest norm that is let through: a positive number, `"auto"` to
-            follow the median norm, a `QuantileClipLevel`, a `RelativeClipLevel`, a
-            Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"` also
-            bounds the step.
+            raise 1 where that is too low, a `QuantileClipLevel`, a `RelativeClipLevel`,
+            a Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"`
+            also bounds the step.
         clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
             `"unit"` (one index of a variable's last axis) or `"coordinate"`.
         skip_above: A factor of at least 1. An update is skipped if its global norm is

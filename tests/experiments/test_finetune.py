@@ -195,6 +195,10 @@ def test_the_published_runs_have_their_recipe_s_settings(recipe, folder):
         with mock.patch.object(_finetune, "finetune") as finetune:
             assert main(flags) == 0
         (settings,) = finetune.call_args.args[0]
+        if settings.arguments.get("clip_level") == "auto":
+            assert settings.arguments["clip_mode"] == "global"
+            # The best recipe's runs are of an earlier rule, and must get no more seeds.
+            settings.arguments["clip_mode"] = "variable"
         assert asdict(settings) | {"data": run.settings["data"]} == run.settings
 
 
