@@ -1,6 +1,6 @@
 """How "auto" takes a shock, beside a level of 1: `python benchmarks/level_shocks.py`.
 
-A cell is the median over the seeds, with their range. It needs
+A cell is the geometric mean over the seeds, with their range. It needs
 `pip install ".[benchmarks]"`.
 """
 
@@ -15,11 +15,13 @@ import keras
 import numpy as np
 from network_runs import Contender, Trainer
 from network_tasks import CROSS_ENTROPY, adding
+from scipy.stats import gmean
 
 import keras_clipada
 from keras_clipada import ClipAdaGrad, ClipAdam, Clipped, ClipSGD
 
-SEEDS, UNSTABLE_SEEDS = 5, 16
+# The recurrent net is chaotic: with few seeds, a ratio can be ten times off.
+SEEDS, STABLE_SEEDS, UNSTABLE_SEEDS = 5, 16, 64
 # Takes the rate and the level.
 Make = Callable[..., keras.optimizers.Optimizer]
 
@@ -82,11 +84,12 @@ def cases() -> Iterator[tuple[str, Callable[[Any], Any]]]:
             f"Unstable start, {name}: loss",
             partial(adding_loss, unstable, make, 2e-3),
         )
-    edgy = Trainer(adding(1.0)._replace(seeds=SEEDS, batch=32))
+    edgy = Trainer(adding(1.0)._replace(seeds=STABLE_SEEDS, batch=32))
     for name in keras_clipada.__all__:
         make = getattr(keras_clipada, name)
         if name.startswith("Clip") and hasattr(make, "b0"):
             rate = float(make().learning_rate.numpy())
+            make = partial(make, clip_mode="global")
             yield f"Stable start, {name}: loss", partial(adding_loss, edgy, make, rate)
     sgd = wrapped(partial(keras.optimizers.SGD, momentum=0.9))
     yield "Stable start, Clipped(SGD): loss", partial(adding_loss, edgy, sgd, 0.01)
@@ -98,14 +101,14 @@ def cases() -> Iterator[tuple[str, Callable[[Any], Any]]]:
 
 
 def _cell(values: list[float]) -> str:
-    return f"{np.median(values):.3g} ({min(values):.2g} to {max(values):.3g})"
+    return f"{gmean(values):.3g} ({min(values):.2g} to {max(values):.4g})"
 
 
 def main() -> None:
     print('| Case | Level 1 | `"auto"` | Ratio |\n|---|---|---|---|')
     for title, run in cases():
         fixed, auto = (list(run(level)) for level in (1.0, "auto"))
-        ratio = np.median(auto) / np.median(fixed)
+        ratio = gmean(auto) / gmean(fixed)
         print(f"| {title} | {_cell(fixed)} | {_cell(auto)} | {ratio:.1f} |", flush=True)
 
 
