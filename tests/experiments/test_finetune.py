@@ -195,9 +195,9 @@ def test_the_published_runs_have_their_recipe_s_settings(recipe, folder):
         with mock.patch.object(_finetune, "finetune") as finetune:
             assert main(flags) == 0
         (settings,) = finetune.call_args.args[0]
-        if settings.arguments.get("clip_level") == "auto":
+        if recipe == "best":
             assert settings.arguments["clip_mode"] == "global"
-            # The best recipe's runs are of an earlier rule, and must get no more seeds.
+            # These runs are of an earlier "auto", and must get no more seeds.
             settings.arguments["clip_mode"] = "variable"
         assert asdict(settings) | {"data": run.settings["data"]} == run.settings
 
