@@ -134,7 +134,9 @@ def test_a_tensorflow_checkpoint_is_consumed_whole(case):
 @pytest.mark.filterwarnings("ignore:Sharding info not provided")
 @each_trained
 def test_an_orbax_checkpoint_restores_every_variable(case):
-    model = untrained(case)
+    # A path has the number that Keras gives a model, so make them as the writer did.
+    keras.backend.clear_session(free_memory=False)
+    model = {each: untrained(each) for each in TRAINED}[case]
     model.load_weights(FORMS / f"{case}-orbax")
     assert_close(everything(model), stored(f"{case}-jax"), 0)
 
