@@ -10,7 +10,7 @@ from helpers import BACKEND, assert_close, once, stepper, train, values
 
 import keras_clipada
 from keras_clipada import ClipSGD
-from keras_clipada.optimizers import _setting, base
+from keras_clipada.optimizers import _common, base
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = {
@@ -53,7 +53,7 @@ def test_the_contributors_clipper_and_updater_work_in_a_step(monkeypatch):
     page = {}
     exec("\n".join(EXAMPLES["contributing.md"]), page)
     gradients = [[[0.5]], [[np.nan]], [[9.0]]]
-    monkeypatch.setattr(_setting, "make_clipper", lambda *_: page["TwiceTheLast"]())
+    monkeypatch.setattr(_common, "make_clipper", lambda *_: page["TwiceTheLast"]())
     assert_close(train(ClipSGD(1), [[0.0]], gradients, compiled=True), [-0.5 - 1])
     x = keras.Variable([0.0])
     monkeypatch.setattr(

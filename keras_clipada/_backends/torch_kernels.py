@@ -167,7 +167,7 @@ def _update_slots(update: FusedUpdate, columns: _Piece, rates: list[float]) -> N
         c = clamped(c, torch_host.number(update.clip.bound))
     epsilon = torch_host.number(update.epsilon)
     if update.is_adam and epsilon:
-        _adam(update, x, c, m, s, rates[0])
+        _adam(update, x, c, m, s, rates[0], epsilon)
         return
 
     if m[0] is None:
@@ -195,7 +195,9 @@ def _update_slots(update: FusedUpdate, columns: _Piece, rates: list[float]) -> N
     torch._foreach_addcdiv_(x, m, b, -rates[0])
 
 
-def _adam(update: FusedUpdate, x: Any, c: Any, m: Any, s: Any, rate: float) -> None:
+def _adam(
+    update: FusedUpdate, x: Any, c: Any, m: Any, s: Any, rate: float, epsilon: float
+) -> None:
     # `rate` has the bias correction in it; a late step number turns PyTorch's off.
     late = [torch.full((), 1e30, dtype=torch.float32, device=x[0].device)] * len(x)
     torch._fused_adam_(
@@ -204,7 +206,7 @@ def _adam(update: FusedUpdate, x: Any, c: Any, m: Any, s: Any, rate: float) -> N
         beta1=update.beta_1,
         beta2=1 - update.forget,
         weight_decay=0.0,
-        eps=torch_host.number(update.epsilon),
+        eps=epsilon,
         amsgrad=False,
         maximize=False,
     )

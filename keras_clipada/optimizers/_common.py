@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import keras
 
 from keras_clipada._backends import callers, internals, loss_scale, ops
+from keras_clipada._clipping.clippers import make_clipper
 from keras_clipada.optimizers import _config
 from keras_clipada.optimizers._averages import warn_of_coarse_averages
 from keras_clipada.optimizers._exclusions import Exclusions
@@ -133,7 +134,9 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
         super().build(variables)
         warn_of_coarse_averages(self)
         known, setting = internals.model_variables(self), self._setting
-        clipper = setting.made_clipper(known)
+        clipper = make_clipper(
+            setting.made_level, setting.made_mode, known, setting.state_mode
+        )
         state = ClipperState(self, clipper.state_shapes())
         self._step = Step(
             runner=self._runner,

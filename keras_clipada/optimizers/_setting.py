@@ -44,6 +44,10 @@ class Setting:
     assigned: Assigned | None = None
 
     @property
+    def made_mode(self) -> ClipMode:
+        return self.given_mode or "global"
+
+    @property
     def state_mode(self) -> ClipMode:
         return self.given_mode or "variable"
 
@@ -56,7 +60,7 @@ class Setting:
     @property
     def mode(self) -> ClipMode:
         if self.assigned is None:
-            return self.given_mode or "global"
+            return self.made_mode
         return KERAS_CLIPPING[self.assigned.form]
 
     def read(self, form: str) -> float | None:
@@ -78,11 +82,6 @@ class Setting:
             return None
         is_variable = isinstance(level, keras.Variable)
         return ops.as_gradient(level if is_variable else level(batch_count))
-
-    def made_clipper(self, variables: Sequence[Variable]) -> Clipper:
-        """Return the clipper for the constructor's arguments."""
-        mode = self.given_mode or "global"
-        return make_clipper(self.made_level, mode, variables, self.state_mode)
 
     def replacement(
         self, level_now: Tensor | None, variables: Sequence[Variable]
