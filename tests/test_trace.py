@@ -178,7 +178,7 @@ def test_tracking_adds_one_saved_variable_and_only_when_it_is_on(make, tmp_path)
     plain, model = built(make()).optimizer, small_model(make(track_variables=True))
     with pytest.raises(AttributeError, match="track_variables=False"):
         _ = plain.variable_norms
-    assert "track_variables" not in plain.get_config()
+    assert plain.get_config()["track_variables"] is False
     fit(model)
     assert len(model.optimizer.variables) == len(plain.variables) + 1
     assert assert_resumes(model, tmp_path).optimizer.track_variables

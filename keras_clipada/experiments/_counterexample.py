@@ -36,7 +36,7 @@ def _run(name: str, rate: Any, steps: Any, at: Any, noise: Any) -> tuple[Any, An
     optimizer = make_optimizer(name, 1.0, LEVEL, b0=B0)
     clock = np.arange(np.max(steps))[None]
     scaled = descend(optimizer, START / runs[0].ravel(), gradient, clock)[-1]
-    accumulator = optimizer.variables[-1]
+    (accumulator,) = (v for v in optimizer.variables if v.name.endswith("accumulator"))
     b = np.sqrt(B0**2 + accumulator.numpy())
     return scaled.reshape(runs[0].shape) * runs[0], b.reshape(runs[0].shape)
 

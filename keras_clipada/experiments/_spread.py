@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_PERMUTATIONS = 9999
+from keras_clipada._extras import require
 
 
 class Spreads(NamedTuple):
@@ -23,10 +23,11 @@ def compare(own: np.ndarray, other: np.ndarray) -> Spreads:
     both = np.concatenate([own, other])
     both = np.fmin(both, np.max(both, where=np.isfinite(both), initial=0))
     groups = [abs(x - np.median(x)) for x in np.split(both, [len(own)])]
-    deviations = np.tile(np.concatenate(groups), (_PERMUTATIONS, 1))
-    shuffled = np.random.default_rng(0).permuted(deviations, axis=1)
-    # The total is fixed, so one group's mean orders the differences of the two.
-    means = shuffled[:, : len(own)].mean(axis=1)
-    as_small = np.sum(means <= groups[0].mean() * (1 + 1e-12))
-    p = (as_small + 1) / (_PERMUTATIONS + 1)
-    return Spreads(groups[0].mean(), groups[1].mean(), p)
+    test = require("scipy.stats").permutation_test(
+        groups, _difference_of_means, alternative="less", rng=0
+    )
+    return Spreads(groups[0].mean(), groups[1].mean(), test.pvalue)
+
+
+def _difference_of_means(own: np.ndarray, other: np.ndarray, axis: int) -> np.ndarray:
+    return own.mean(axis) - other.mean(axis)

@@ -1,7 +1,4 @@
-"""Our arguments in a form that can be saved, and back.
-
-An option that is off is left out, so such a file also opens in earlier releases.
-"""
+"""Our arguments in a form that can be saved, and back."""
 
 from typing import Any
 
@@ -10,28 +7,20 @@ import keras
 from keras_clipada.optimizers._setting import KERAS_CLIPPING, Assigned
 
 _MULTIPLIERS = "learning_rate_multipliers"
-_OFF = {
-    _MULTIPLIERS: None,
-    "clip_mode": None,
-    "skip_above": None,
-    "track_variables": False,
-}
 # Its value says whether `weight_decay` had been assigned as a variable.
 DECAY_KEY = "weight_decay_is_variable"
 
 
 def saved(arguments: dict[str, Any], assigned: Assigned | None) -> dict[str, Any]:
-    config = {
-        name: value
-        for name, value in arguments.items()
-        if name not in _OFF or value is not _OFF[name]
-    }
+    config = dict(arguments)
+    if config.get("clip_mode", "") is None:
+        del config["clip_mode"]  # The constructor chooses it again.
     level = config.get("clip_level")
     if isinstance(level, keras.Variable):
         config["clip_level"] = {"variable": float(level.numpy()), "dtype": level.dtype}
     elif not isinstance(level, float | str | None):
         config["clip_level"] = keras.saving.serialize_keras_object(level)
-    if _MULTIPLIERS in config:
+    if config.get(_MULTIPLIERS) is not None:
         # As pairs: the first match wins, and tools that handle a dict may sort it.
         config[_MULTIPLIERS] = list(map(list, config[_MULTIPLIERS].items()))
     return config if assigned is None else config | {assigned.form: assigned.level}

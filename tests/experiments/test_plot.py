@@ -1,5 +1,6 @@
 """The `plot` command, and the result files that it reads."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -52,15 +53,14 @@ def test_the_interval_is_that_of_the_sign_test(n):
 
 
 @pytest.mark.parametrize("scale", [0.3, 1.0, 3.0])
-def test_the_test_of_spread_is_scipy_s_exact_one(scale):
+def test_the_p_value_of_spread_is_the_share_of_splits_that_spread_as_little(scale):
     rng = np.random.default_rng(0)
     own, other = 9 + scale * rng.normal(size=6), 5 + rng.normal(size=8)
     deviations = [abs(x - np.median(x)) for x in (own, other)]
-    exact = scipy.stats.permutation_test(
-        deviations, lambda a, b: a.mean() - b.mean(), alternative="less"
-    )
-    expected = *map(np.mean, deviations), exact.pvalue
-    assert _spread.compare(own, other) == pytest.approx(expected, abs=0.015)
+    splits = itertools.combinations(np.concatenate(deviations), len(own))
+    as_little = [sum(split) <= deviations[0].sum() + 1e-12 for split in splits]
+    expected = *map(np.mean, deviations), np.mean(as_little)
+    assert _spread.compare(own, other) == pytest.approx(expected)
 
 
 def test_chosen_optimizers_are_compared_with_adam(plot, tmp_path):
