@@ -8,7 +8,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from keras_clipada.experiments import _albert, _glue
+from keras_clipada.experiments.glue import _albert, _data
 
 MODEL, MAX_LENGTH = "albert/albert-base-v2", 128
 
@@ -17,7 +17,7 @@ def main(data_dir: Path | None = None) -> None:
     ours = _albert.load_tokenizer(f"hf://{MODEL}")
     theirs = AutoTokenizer.from_pretrained(MODEL)
     for task in ("cola", "rte"):
-        rows = _glue.load(task, "validation", data_dir).texts
+        rows = _data.load(task, "validation", data_dir).texts
         equal = 0
         for texts in rows:
             ids, first = ours.encode(texts, MAX_LENGTH)

@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from keras_clipada import _checks
+from keras_clipada._keras import model_internals
 from keras_clipada._types import Tensor
 
 
@@ -40,8 +41,7 @@ class MatthewsCorrelation(keras.metrics.Metric):
         super().__init__(name=name, dtype=dtype)
         self.threshold = _checks.number("threshold", threshold, "(-inf, inf)")
         self._counts = self.add_variable((4,), "zeros", dtype="float32", name="counts")
-        # Keras' own way of telling `EarlyStopping(mode="auto")` that higher is better.
-        self._direction = "up"
+        model_internals.mark_higher_as_better(self)
 
     def update_state(
         self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None

@@ -138,8 +138,10 @@ def test_several_batches_give_the_result_of_one(monkeypatch, dtype):
         return train(optimizer, start, gradients, dtype=dtype)
 
     expected = weights()
-    for module in ("torch_kernels", "torch_lists"):
-        monkeypatch.setattr(f"keras_clipada._backends.{module}.ACCELERATOR_BATCH", 8)
+    for module in ("kernels", "lists"):
+        monkeypatch.setattr(
+            f"keras_clipada._backends.torch.{module}.ACCELERATOR_BATCH", 8
+        )
     assert_close(weights(), expected)
 
 

@@ -10,7 +10,7 @@ from helpers import BACKEND, assert_close, once, stepper, train, values
 
 import keras_clipada
 from keras_clipada import ClipSGD
-from keras_clipada.optimizers import _common, base
+from keras_clipada.optimizers import base, paper
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = {
@@ -53,11 +53,11 @@ def test_the_contributors_clipper_and_updater_work_in_a_step(monkeypatch):
     page = {}
     exec("\n".join(EXAMPLES["contributing.md"]), page)
     gradients = [[[0.5]], [[np.nan]], [[9.0]]]
-    monkeypatch.setattr(_common, "make_clipper", lambda *_: page["TwiceTheLast"]())
+    monkeypatch.setattr(base, "make_clipper", lambda *_: page["TwiceTheLast"]())
     assert_close(train(ClipSGD(1), [[0.0]], gradients, compiled=True), [-0.5 - 1])
     x = keras.Variable([0.0])
     monkeypatch.setattr(
-        base, "choose_updater", lambda *_, **__: page["SignUpdater"]([x])
+        paper, "choose_updater", lambda *_, **__: page["SignUpdater"]([x])
     )
     step = stepper(ClipSGD(3), [x], compiled=True)
     for gradient in gradients:

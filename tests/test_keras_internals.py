@@ -1,4 +1,4 @@
-"""The private names of Keras that `keras_clipada/_backends/` depends on."""
+"""The private names of Keras that `keras_clipada/_keras/` depends on."""
 
 import inspect
 from pathlib import Path
@@ -10,7 +10,7 @@ from helpers import built, reloaded
 
 import keras_clipada
 
-ADVICE = f"Keras {keras.__version__} changed this: update keras_clipada/_backends/."
+ADVICE = f"Keras {keras.__version__} changed this: update keras_clipada/_keras/."
 METHODS = {
     "_backend_apply_gradients": ["grads", "trainable_variables"],
     "_get_variable_index": ["variable"],
@@ -115,12 +115,12 @@ def test_a_model_saves_and_loads_its_optimizer_inside_these_methods(method, tmp_
     assert method in CALLERS, ADVICE
 
 
-def test_these_names_are_used_in_the_backends_folder_only():
-    private = *METHODS, *DROP_METHODS, *ATTRIBUTES, *MODEL_NAMES
+def test_these_names_are_used_in_one_folder_only():
+    private = *METHODS, *DROP_METHODS, *ATTRIBUTES, *MODEL_NAMES, "_direction"
     names = [f".{name}" for name in private] + ["keras.src"]
     users = {
         path.parent.name
         for path in Path(keras_clipada.__file__).parent.rglob("*.py")
         if any(name in path.read_text(encoding="utf-8") for name in names)
     }
-    assert users == {"_backends"}
+    assert users == {"_keras"}

@@ -1,4 +1,4 @@
-"""The active backend: `ops` for tensors, `lists` for one a variable, and `models`.
+"""The active backend: `ops`, `lists`, `make_runner` and `models`. See `protocols/`.
 
 The mathematics uses `ops` and infix operators, not `keras.ops`, which rounds float64
 to float32 on JAX and PyTorch and costs several times as much a call on PyTorch.
@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING
 from keras_clipada._extras import missing_extra
 
 if TYPE_CHECKING:
-    from keras_clipada._backends.list_ops import Lists
-    from keras_clipada._backends.model_protocol import ModelBackend
-    from keras_clipada._backends.protocol import Backend
+    from keras_clipada._backends.protocols.lists import Lists
+    from keras_clipada._backends.protocols.models import ModelBackend
+    from keras_clipada._backends.protocols.ops import Backend
+    from keras_clipada._backends.protocols.runner import Runner
+
+    _Parts = tuple[Backend, type[Lists], type[Runner], ModelBackend]
 
 _SUPPORTED = ("tensorflow", "jax", "torch")
 
@@ -33,19 +36,24 @@ if _NAME not in _SUPPORTED:
     )
 
 
-def _load() -> "tuple[Backend, type[Lists], ModelBackend]":
-    if _NAME == "tensorflow":
-        from keras_clipada._backends import list_ops, tensorflow, tensorflow_model
+def _tensorflow() -> "_Parts":
+    from keras_clipada._backends.tensorflow import lists, models, ops, runner
 
-        return tensorflow, list_ops.Lists, tensorflow_model
-    if _NAME == "jax":
-        from keras_clipada._backends import jax, jax_lists, jax_model
-
-        return jax, jax_lists.JaxLists, jax_model
-    from keras_clipada._backends import torch, torch_lists, torch_model
-
-    return torch, torch_lists.TorchLists, torch_model
+    return ops, lists.TensorFlowLists, runner.TensorFlowRunner, models
 
 
-ops, _Lists, models = _load()
+def _jax() -> "_Parts":
+    from keras_clipada._backends.jax import lists, models, ops, runner
+
+    return ops, lists.JaxLists, runner.JaxRunner, models
+
+
+def _torch() -> "_Parts":
+    from keras_clipada._backends.torch import lists, models, ops, runner
+
+    return ops, lists.TorchLists, runner.TorchRunner, models
+
+
+_load = {"tensorflow": _tensorflow, "jax": _jax, "torch": _torch}[_NAME]
+ops, _Lists, make_runner, models = _load()
 lists = _Lists(ops)

@@ -19,7 +19,7 @@ from keras_clipada._backends import ops
 from keras_clipada._clipping import bias
 from keras_clipada._clipping.auto_state import FIRST_NORMS, AutoState
 from keras_clipada._clipping.norms import Measured
-from keras_clipada._clipping.receiver import Receiver, Stride
+from keras_clipada._clipping.rule_traits import Receiver, Stride
 from keras_clipada._types import ClipMode, Tensor
 
 _SLOWEST_PACE = 0.025

@@ -16,15 +16,10 @@ from keras_clipada._clipping.levels import (
     RelativeClipLevel,
 )
 from keras_clipada._clipping.norms import Measured
-from keras_clipada._clipping.plans import (
-    Clipper,
-    NormClipping,
-    Plan,
-    TrackedClipping,
-    combined,
-)
-from keras_clipada._clipping.receiver import Receiver
+from keras_clipada._clipping.plans import Clipper, Plan, combined
+from keras_clipada._clipping.rule_traits import Receiver
 from keras_clipada._clipping.sample import Sample
+from keras_clipada._clipping.scaling import NormClipping, TrackedClipping
 from keras_clipada._types import ClipMode, Shape, Tensor, Variable
 
 ClipLevel: TypeAlias = (

@@ -8,18 +8,16 @@ from keras_clipada._backends import lists, ops
 from keras_clipada._clipping import units
 from keras_clipada._clipping.levels import RelativeClipLevel
 from keras_clipada._clipping.norms import Measured
-from keras_clipada._clipping.plans import (
+from keras_clipada._clipping.plans import Clipper, Plan, combined
+from keras_clipada._clipping.rule_traits import Receiver
+from keras_clipada._clipping.scaling import (
     BoundedClipping,
-    Clipper,
     Clipping,
     CoordinateClipping,
     NoClipping,
     NormClipping,
-    Plan,
     UnitClipping,
-    combined,
 )
-from keras_clipada._clipping.receiver import Receiver
 from keras_clipada._types import ClipMode, Operand, Tensor, Variable
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_clipada._backends import internals, models, ops
+from keras_clipada._backends import models, ops
+from keras_clipada._keras import internals
 from keras_clipada._types import Tensor
 from keras_clipada.diagnostics._minibatches import Source
 

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_clipada import _checks
-from keras_clipada._backends.model_protocol import map_batch
+from keras_clipada._backends.protocols.models import map_batch
 
 _DEFAULT_BATCH_SIZE = 32
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from keras_clipada._backends import internals, models
+from keras_clipada._backends import models
 from keras_clipada._clipping.norms import SHRINK
+from keras_clipada._keras import internals
 from keras_clipada.diagnostics._minibatches import Batch
 
 # The rows that are worked on together have at most this many entries of gradients.

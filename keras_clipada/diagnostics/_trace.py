@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from keras_clipada.optimizers._reading import Reading
+from keras_clipada._step.snapshot import Reading
 
 _NEIGHBOURS = 10
 # The type of each column, as a code that NumPy and `array` share: 22 bytes a row.

@@ -5,10 +5,11 @@ from typing import Any
 
 import keras
 
-from keras_clipada._backends import internals, model_internals, ops
-from keras_clipada._backends.model_protocol import Watcher
+from keras_clipada._backends import ops
+from keras_clipada._backends.protocols.models import Watcher
+from keras_clipada._keras import internals, model_internals
+from keras_clipada._step.dropped_batches import LossScale
 from keras_clipada._types import Tensor
-from keras_clipada.optimizers._loss_scale import LossScale
 
 
 @dataclass

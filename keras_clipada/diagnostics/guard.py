@@ -7,15 +7,16 @@ from typing import Any
 import keras
 
 from keras_clipada import _checks
-from keras_clipada._backends import internals, models
+from keras_clipada._backends import models
+from keras_clipada._keras import internals
+from keras_clipada._step.dropped_batches import LossScale
 from keras_clipada.diagnostics._undo import Undo
-from keras_clipada.optimizers._common import (
+from keras_clipada.optimizers.base import (
     GuardedOptimizer,
     inner_name,
     mark_guarded,
     record_of,
 )
-from keras_clipada.optimizers._loss_scale import LossScale
 
 
 class NonFiniteGuard(keras.callbacks.Callback):

@@ -7,8 +7,10 @@ import keras
 import numpy as np
 
 from keras_clipada import _checks
-from keras_clipada._backends import internals
 from keras_clipada._clipping.levels import MovingLevel
+from keras_clipada._keras import internals
+from keras_clipada._step.snapshot import Reader, Reading
+from keras_clipada._step.statistics import Record
 from keras_clipada.diagnostics import plots
 from keras_clipada.diagnostics._trace import (
     LocalSpike,
@@ -17,15 +19,13 @@ from keras_clipada.diagnostics._trace import (
     local_spikes,
     row_between,
 )
-from keras_clipada.optimizers._common import (
+from keras_clipada.optimizers.base import (
     GuardedOptimizer,
     find_guarded,
     inner_name,
     record_of,
     skips_spikes,
 )
-from keras_clipada.optimizers._reading import Reader, Reading
-from keras_clipada.optimizers._record import Record
 
 _ALARMING_SKIP_RUN = 10
 

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_clipada import _checks
-from keras_clipada._backends import internals
+from keras_clipada._keras import internals
 from keras_clipada.diagnostics import plots
 from keras_clipada.diagnostics._gradients import check_compiled, measuring
 from keras_clipada.diagnostics._minibatches import DataSet, minibatches

@@ -8,16 +8,9 @@ from typing import Any, get_args
 
 from keras_clipada._types import Mode
 from keras_clipada.diagnostics.tails import FEWEST_VALUES
-from keras_clipada.experiments import (
-    _counterexample,
-    _demo,
-    _finetune,
-    _noise,
-    _plot,
-    _quadratic,
-    _settings,
-)
 from keras_clipada.experiments._errors import InputError
+from keras_clipada.experiments.glue import _finetune, _noise, _plot, _settings
+from keras_clipada.experiments.toy import _counterexample, _demo, _quadratic
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,11 +8,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, cast, get_arg
 import keras
 
 from keras_clipada import _checks
+from keras_clipada._clipping.clip_config import KERAS_CLIPPING
 from keras_clipada._clipping.clippers import ClipLevel as ClipLevel
 from keras_clipada._clipping.levels import QuantileClipLevel, RelativeClipLevel
 from keras_clipada._types import ClipMode, Mode
 from keras_clipada._types import JitCompile as JitCompile
-from keras_clipada.optimizers._setting import KERAS_CLIPPING
 
 LearningRate: TypeAlias = (
     float | keras.optimizers.schedules.LearningRateSchedule | Callable[[], Any]

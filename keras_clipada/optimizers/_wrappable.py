@@ -4,9 +4,9 @@ from typing import Any
 
 import keras
 
-from keras_clipada._backends import internals
-from keras_clipada.optimizers._common import GuardedOptimizer
-from keras_clipada.optimizers._setting import KERAS_CLIPPING
+from keras_clipada._clipping.clip_config import KERAS_CLIPPING
+from keras_clipada._keras import internals
+from keras_clipada.optimizers.base import GuardedOptimizer
 
 
 def check_wrappable(inner: Any) -> None:

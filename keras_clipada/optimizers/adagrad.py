@@ -18,7 +18,7 @@ from keras_clipada.optimizers._arguments import (
     Switches,
     own_arguments,
 )
-from keras_clipada.optimizers.base import BaseOptimizer
+from keras_clipada.optimizers.paper import BaseOptimizer
 
 
 @keras.saving.register_keras_serializable("keras_clipada")

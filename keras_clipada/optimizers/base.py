@@ -1,123 +1,266 @@
-"""What the paper's optimizers share: the rule as their updater, and saving."""
+"""What our own classes and `Clipped` share: a step, its record and its arguments."""
 
-from collections.abc import Sequence
-from dataclasses import fields
-from functools import partial
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-from keras_clipada._backends import internals, ops
-from keras_clipada._backends.hooks import HookedOptimizer
-from keras_clipada._types import Dials, Gradients, Tensor
-from keras_clipada.optimizers._arguments import Switches, check_arguments
-from keras_clipada.optimizers._common import Argument, GuardedOptimizer
-from keras_clipada.optimizers._descent import Descent
-from keras_clipada.optimizers._exclusions import EXCLUSIONS_KEY
-from keras_clipada.optimizers._factors import Factors
-from keras_clipada.optimizers._layout import Layout, own_layout
-from keras_clipada.optimizers._rule import Rule
-from keras_clipada.optimizers._setting import KERAS_CLIPPING
-from keras_clipada.optimizers._state import RuleState, iterations
-from keras_clipada.optimizers._step import Window
-from keras_clipada.optimizers._updaters import choose_updater, decay_moves
-from keras_clipada.optimizers._weights import Weights
-from keras_clipada.optimizers._windows import OwnWindow, single_batch
+import keras
+
+from keras_clipada._backends import make_runner, ops
+from keras_clipada._clipping.clip_config import KerasClipping, Setting
+from keras_clipada._clipping.clippers import make_clipper
+from keras_clipada._keras import callers, internals, loss_scale
+from keras_clipada._saving.config import DECAY_KEY, loaded, saved, variable
+from keras_clipada._saving.exclusions import Exclusions
+from keras_clipada._saving.layout import Layout
+from keras_clipada._saving.variables import ClipperState, Counters
+from keras_clipada._step.averages import warn_of_coarse_averages
+from keras_clipada._step.dropped_batches import LossScale
+from keras_clipada._step.outcome import Guard, largest_square
+from keras_clipada._step.skip_warning import SkipWarning
+from keras_clipada._step.statistics import Record
+from keras_clipada._step.step import Step
+
+_Guarded = TypeVar("_Guarded", bound="GuardedOptimizer")
 
 
-class BaseOptimizer(GuardedOptimizer, HookedOptimizer):
-    """The base of the paper's optimizers."""
+class Argument:
+    """A constructor argument. It is read-only: a compiled step would not follow it."""
 
-    _switches: ClassVar[Switches]
+    _advice = "make a new optimizer"
 
-    learning_rate_multipliers = Argument()
-    eta = Argument()
-    b0 = Argument()
-    accumulator_mode = Argument()
-    beta_1 = Argument()
-    beta_2 = Argument()
-    epsilon = Argument()
-    bias_correction = Argument()
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
 
-    def __init__(self, **given: Any) -> None:
-        ours, options = check_arguments(type(self).__name__, self._switches, given)
-        super().__init__(ours, **options)
-        constants = {f.name: ours[f.name] for f in fields(Rule) if f.name in ours}
-        self._rule = Rule(delayed=self._switches.delayed, **constants)
-        self._multipliers = Factors()
+    def __get__(self, optimizer: Any, owner: type) -> Any:
+        if optimizer is None:
+            return self
+        if self._name not in optimizer._arguments:
+            raise AttributeError(f"{owner.__name__} has no `{self._name}`.")
+        return self._read(optimizer)
+
+    def __set__(self, optimizer: Any, value: Any) -> None:
+        raise AttributeError(
+            f"`{self._name}` is fixed at construction: {self._advice}. "
+            f"Received: {self._name}={value!r}"
+        )
+
+    def _read(self, optimizer: Any) -> Any:
+        return optimizer._arguments[self._name]
+
+
+class _ClipArgument(Argument):
+    """`clip_level` or `clip_mode`, which Keras' clipping attributes can replace."""
+
+    _advice = (
+        "make a new optimizer. For a level that changes, give it a schedule or a "
+        "`keras.Variable`"
+    )
+
+    def _read(self, optimizer: Any) -> Any:
+        return getattr(optimizer._setting, self._name.removeprefix("clip_"))
+
+
+class GuardedOptimizer(keras.optimizers.Optimizer):
+    """An optimizer that takes our step. A subclass gives it a window and an updater."""
+
+    clip_level = _ClipArgument()
+    clip_mode = _ClipArgument()
+    skip_above = Argument()
+    skip_nonfinite = Argument()
+    track_variables = Argument()
+    jit_compile = Argument()
+    clipnorm = KerasClipping()
+    global_clipnorm = KerasClipping()
+    clipvalue = KerasClipping()
+
+    def __init__(self, arguments: dict[str, Any], **keras_options: Any) -> None:
+        # First, so that a strategy is refused before any variable is made under it.
+        runner = make_runner(self, arguments["jit_compile"])
+        super().__init__(**keras_options)
+        self._runner = runner
+        self._setting = Setting(
+            arguments.get("clip_level"), arguments.get("clip_mode", "global")
+        )
+        self._record = Record(
+            Counters(self), internals.batch_count(self), self._setting
+        )
+        # A level that is a variable becomes part of the optimizer's state here.
+        self._arguments = arguments
+        self._skip_warning = SkipWarning()
+        self._exclusions = Exclusions()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Keras adds an assigned variable to the state, but never takes one out.
+        if name == "weight_decay" and self._has_decay_variable():
+            internals.forget_variable(self, self.weight_decay)
+        super().__setattr__(name, value)
+        if name == "loss_scale_factor" and hasattr(self, "_arguments"):
+            self._join(callers.wrapper_being_made())
+
+    @property
+    def grad_norm(self) -> keras.Variable:
+        """The global norm, before clipping, of the last update that was applied."""
+        return self._record.counters.grad_norm
+
+    @property
+    def clipped_steps(self) -> keras.Variable:
+        """The number of updates in which anything was clipped."""
+        return self._record.counters.clipped_steps
+
+    @property
+    def skipped_steps(self) -> keras.Variable:
+        """The number of updates that were skipped: non-finite, or by `skip_above`."""
+        return self._record.counters.skipped_steps
+
+    @property
+    def variable_norms(self) -> keras.Variable:
+        """Each variable's norm, before clipping, in the last update that was applied.
+
+        It is a vector, in the order of the variables that the optimizer was built for.
+        """
+        norms = self._record.counters.variable_norms
+        if norms is None:
+            raise AttributeError(
+                "`variable_norms` needs an optimizer that was made with "
+                "`track_variables=True`, and is built. Received: "
+                f"track_variables={self.track_variables}, built={self.built}"
+            )
+        return norms
 
     def build(self, variables: Sequence[Any]) -> None:
         """Create the optimizer's state for `variables`."""
-        if self.built:
-            return
         variables = list(variables)
-        self._multipliers.resolve(self, variables)
+        internals.check_real(variables)
+        self._exclusions.restore(self, variables)
         super().build(variables)
-        state = RuleState(self, self._rule)
-        weights = Weights(internals.model_variables(self), state)
-        self._descent = Descent(self._rule, state, weights, self._updates_in_slots)
-        self._end_build()
+        warn_of_coarse_averages(self)
+        known, setting = internals.model_variables(self), self._setting
+        clipper = make_clipper(
+            setting.made_level, setting.made_mode, known, setting.state_mode
+        )
+        state = ClipperState(self, clipper.state_shapes())
+        self._step = Step(
+            runner=self._runner,
+            variables=known,
+            setting=setting,
+            clipper=clipper,
+            state=state,
+            record=self._record,
+            guard=Guard(
+                self._runner,
+                state,
+                self._record,
+                self.skip_nonfinite,
+                self._arguments.get("skip_above"),
+                largest_square(known),
+            ),
+            left_out=frozenset(
+                i for i, v in enumerate(known) if internals.is_overwritten(v)
+            ),
+        )
 
-    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        """Update one variable and its slots from its clipped gradient.
+    def exclude_from_weight_decay(
+        self,
+        var_list: Sequence[Any] | None = None,
+        var_names: Sequence[str] | None = None,
+    ) -> None:
+        """Exclude variables from weight decay, as in Keras. The choice is saved.
 
-        `apply` clips, skips, decays the weights, multiplies the rate and counts the
-        update around this method, so a subclass that overrides it keeps all of those.
-        Called without `apply`, it does none of those, and adds the gradient to any
-        shared b.
+        Args:
+            var_list: The variables to exclude.
+            var_names: Patterns. A variable is excluded if its name contains one.
         """
-        self._descent.move(internals.index(self, variable), gradient, learning_rate)
+        listed = list(var_list or ())
+        super().exclude_from_weight_decay(listed, var_names)
+        self._exclusions = Exclusions(listed)
 
-    def get_config(self) -> dict[str, Any]:
-        """Return the arguments, for saving."""
-        with internals.plain_decay(self):
-            config = super().get_config() | dict.fromkeys(KERAS_CLIPPING)
-        config |= self._saved_arguments()
-        config |= self._multipliers.save(self)
-        if exclusions := self._exclusions.save(self):
-            (config[EXCLUSIONS_KEY],) = exclusions
-        return config
+    def save_own_variables(self, store: Any) -> None:
+        """Save the state, with a note of what it means."""
+        super().save_own_variables(store)
+        self._layout().save(store)
 
-    @classmethod
-    def from_config(
-        cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
-    ) -> "BaseOptimizer":
-        """Return the optimizer that `get_config` describes."""
-        config = dict(config)
-        exclusions = config.pop(EXCLUSIONS_KEY, None)
-        factors = Factors.load(config)
-        make = partial(super().from_config, custom_objects=custom_objects)
-        optimizer = cls._load(make, config, custom_objects)
-        optimizer._multipliers = factors
-        optimizer._exclusions.load(optimizer, [exclusions] if exclusions else [])
-        return optimizer
+    def load_own_variables(self, store: Any) -> None:
+        """Load the state, or warn if it is that of another kind of optimizer."""
+        self._layout().load(store, super().load_own_variables)
+
+    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        """Finish training, and warn if updates were skipped. `fit` calls this.
+
+        With EMA, it sets the weights to their averages.
+        """
+        if internals.is_detached(self.skipped_steps):
+            # `fit` is passing on an error, which one from here would hide.
+            return
+        super().finalize_variable_values(var_list)
+        if any(member.use_ema for member in internals.family(self)):
+            ops.unshare(var_list)
+        skipped = int(self.skipped_steps.numpy())
+        self._skip_warning.end_fit(type(self).__name__, skipped, skips_spikes(self))
 
     def _layout(self) -> Layout:
-        return own_layout(self, self._setting, self._rule)
+        raise NotImplementedError
 
-    def _updates_in_slots(self) -> Tensor:
-        # As in Keras, setting `iterations` back starts the bias correction again.
-        return ops.minimum(ops.read(self._record.counters.updates), iterations(self))
+    def _end_build(self) -> None:
+        """Add the variables that come after a subclass's."""
+        if self.track_variables:
+            self._record.counters.add_variable_norms(self)
+        internals.keep_decay_last(self)
 
-    def _take_step(self, gradients: Gradients) -> None:
-        method = getattr(self.update_step, "__func__", None)
-        updater = choose_updater(
-            self,
-            self._descent,
-            self._runner,
-            multipliers=self._multipliers.values,
-            clips=self._setting.level is not None,
-            is_overridden=method is not BaseOptimizer.update_step,
-        )
-        dials = Dials(
-            rate=ops.as_gradient(self.learning_rate),
-            decay=ops.as_gradient(self.weight_decay) if decay_moves(self) else None,
-            level=self._setting.level_at(internals.batch_count(self)),
-        )
-        self._step.take(gradients, dials, self._window(), updater)
+    def _join(self, wrapper: loss_scale.LossScaleOptimizer | None) -> None:
+        if wrapper is None:
+            return
+        loss_scale.load_inner_apart(wrapper)
+        loss_scale.drop_together(wrapper, self._runner.all_agree)
+        if self.skip_nonfinite:
+            note_drop = LossScale(wrapper, self._record).note_drop
+            loss_scale.before_each_drop(wrapper, note_drop)
 
-    def _window(self) -> Window:
-        steps = self.gradient_accumulation_steps
-        if not steps:
-            return single_batch
-        sums, count = internals.gradient_sums(self), internals.batch_count(self)
-        variables, overwritten = self._step.variables, self._step.left_out
-        return OwnWindow(steps, sums, count, self._runner, variables, overwritten)
+    def _has_decay_variable(self) -> bool:
+        return isinstance(getattr(self, "weight_decay", None), keras.Variable)
+
+    def _saved_arguments(self) -> dict[str, Any]:
+        config = saved(self._arguments, self._setting.assigned)
+        if self._has_decay_variable():
+            config[DECAY_KEY] = True
+        return config
+
+    @staticmethod
+    def _load(
+        make: Callable[[dict[str, Any]], _Guarded],
+        config: dict[str, Any],
+        custom_objects: dict[str, Any] | None,
+    ) -> _Guarded:
+        """Return what `make` makes of the arguments, with what was assigned later."""
+        arguments, assigned = loaded(config, custom_objects)
+        has_decay_variable = arguments.pop(DECAY_KEY, False)
+        optimizer = make(arguments)
+        optimizer._setting.assigned = assigned
+        if has_decay_variable:
+            decay = variable(optimizer.weight_decay, "weight_decay")
+            optimizer.weight_decay = decay
+        return optimizer
+
+
+def skips_spikes(optimizer: GuardedOptimizer) -> bool:
+    return getattr(optimizer, "skip_above", None) is not None
+
+
+def find_guarded(optimizer: Any) -> GuardedOptimizer | None:
+    """Return our optimizer, which may be inside a `LossScaleOptimizer`."""
+    candidates = optimizer, getattr(optimizer, "inner_optimizer", None)
+    return next((c for c in candidates if isinstance(c, GuardedOptimizer)), None)
+
+
+def inner_name(optimizer: Any) -> str:
+    """Return the class to name in an error: the user's, if it has been wrapped."""
+    return type(getattr(optimizer, "inner_optimizer", optimizer)).__name__
+
+
+def record_of(optimizer: GuardedOptimizer) -> Record:
+    """Return the record, which is private to users but not to the diagnostics."""
+    return optimizer._record
+
+
+def mark_guarded(optimizer: GuardedOptimizer) -> None:
+    """Keep the warning at the end of this `fit` from advising `NonFiniteGuard`."""
+    optimizer._skip_warning.is_guarded = True

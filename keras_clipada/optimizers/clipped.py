@@ -5,8 +5,12 @@ from typing import Any, Unpack
 
 import keras
 
-from keras_clipada._backends import internals
-from keras_clipada._backends.wrapper import WrappingOptimizer
+from keras_clipada._keras import internals
+from keras_clipada._keras.wrapper import WrappingOptimizer
+from keras_clipada._saving.exclusions import EXCLUSIONS_KEY
+from keras_clipada._saving.layout import Layout, inner_layout
+from keras_clipada._step.accumulation import InnerWindow, single_batch
+from keras_clipada._step.inner import Inner, InnerUpdater
 from keras_clipada._types import ClipMode, Dials, Gradients
 from keras_clipada.optimizers._arguments import (
     DEFAULT_GLOBAL,
@@ -17,12 +21,8 @@ from keras_clipada.optimizers._arguments import (
     check_wrapper_arguments,
     own_arguments,
 )
-from keras_clipada.optimizers._common import GuardedOptimizer
-from keras_clipada.optimizers._exclusions import EXCLUSIONS_KEY
-from keras_clipada.optimizers._inner import Inner, InnerUpdater
-from keras_clipada.optimizers._layout import Layout, inner_layout
-from keras_clipada.optimizers._windows import InnerWindow, single_batch
 from keras_clipada.optimizers._wrappable import check_wrappable
+from keras_clipada.optimizers.base import GuardedOptimizer
 
 
 @keras.saving.register_keras_serializable("keras_clipada")

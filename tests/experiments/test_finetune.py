@@ -13,15 +13,15 @@ import numpy as np
 import pytest
 from helpers import BACKEND, once, only_on
 
-from keras_clipada.experiments import (
+from keras_clipada.experiments._cli import main
+from keras_clipada.experiments.glue import (
     _albert,
+    _data,
     _finetune,
-    _glue,
     _results,
     _settings,
     _training,
 )
-from keras_clipada.experiments._cli import main
 
 
 @pytest.fixture
@@ -138,7 +138,7 @@ def test_a_job_goes_on_after_another_has_finished_its_seeds(
 
 @once
 def test_every_validation_row_is_scored(preset, glue):
-    examples = _glue.load("cola", "validation", glue)
+    examples = _data.load("cola", "validation", glue)
     split = _albert.tokenize(_albert.load_tokenizer(preset), examples, 12)
     model = _albert.load_classifier(preset, 12)
     head = model.get_layer("logits")

@@ -5,8 +5,8 @@ import io
 
 import pytest
 
-from keras_clipada.experiments import _glue
 from keras_clipada.experiments._errors import InputError
+from keras_clipada.experiments.glue import _data
 
 TEXTS = [('"Stop," said Zoë.', "She spoke."), ('He is 6" taller', "NA")]
 RTE = (
@@ -14,7 +14,7 @@ RTE = (
     '0\t"Stop," said Zoë.\tShe spoke.\tentailment\n'
     '1\tHe is 6" taller\tNA\tnot_entailment\n'
 )
-EXPECTED = _glue.Examples(TEXTS, [0, 1])
+EXPECTED = _data.Examples(TEXTS, [0, 1])
 
 
 def spreadsheet(quoting):
@@ -27,7 +27,7 @@ def spreadsheet(quoting):
 def load(tmp_path, content, task="rte"):
     content = content.encode() if isinstance(content, str) else content
     (tmp_path / "dev.tsv").write_bytes(content)
-    return _glue.load(task, "validation", tmp_path)
+    return _data.load(task, "validation", tmp_path)
 
 
 def write_parquet(path, **changes):
@@ -64,7 +64,7 @@ def test_a_tsv_file_reads_the_same_however_it_was_saved(tmp_path, content):
 
 def test_cola_has_no_header_and_keeps_its_quotation_marks(tmp_path):
     examples = load(tmp_path, 'a\t1\t\t"Go home."\nb\t0\t*\tHome go.', "cola")
-    assert examples == _glue.Examples([('"Go home."',), ("Home go.",)], [1, 0])
+    assert examples == _data.Examples([('"Go home."',), ("Home go.",)], [1, 0])
 
 
 def test_cola_with_commas_is_told_of_tabs(tmp_path):
@@ -99,18 +99,18 @@ def test_a_bad_file_is_refused_with_its_row(tmp_path, content, message):
 
 def test_parquet_in_the_layout_of_the_hub(tmp_path):
     write_parquet(tmp_path / "rte" / "validation-00000-of-00001.parquet")
-    assert _glue.load("rte", "validation", tmp_path) == EXPECTED
+    assert _data.load("rte", "validation", tmp_path) == EXPECTED
 
 
 def test_an_unlabelled_parquet_row_is_refused(tmp_path):
     write_parquet(tmp_path / "validation.parquet", label=[0, -1])
     with pytest.raises(InputError, match=r"row 2: the label .* -1"):
-        _glue.load("rte", "validation", tmp_path)
+        _data.load("rte", "validation", tmp_path)
 
 
 def test_a_missing_or_ambiguous_split_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"no train\.tsv"):
-        _glue.load("rte", "train", tmp_path)
+        _data.load("rte", "train", tmp_path)
     write_parquet(tmp_path / "validation.parquet")
     with pytest.raises(InputError, match="Several files"):
         load(tmp_path, RTE)
@@ -125,7 +125,7 @@ def test_the_hub_is_asked_for_the_split_s_parquet_file(tmp_path, monkeypatch):
     monkeypatch.setattr(
         pytest.importorskip("huggingface_hub"), "hf_hub_download", download
     )
-    assert _glue.load("rte", "validation", None) == EXPECTED
+    assert _data.load("rte", "validation", None) == EXPECTED
 
 
 def test_a_failed_download_points_to_data_dir(monkeypatch):
@@ -136,4 +136,4 @@ def test_a_failed_download_points_to_data_dir(monkeypatch):
         pytest.importorskip("huggingface_hub"), "hf_hub_download", download
     )
     with pytest.raises(InputError, match="--data-dir"):
-        _glue.load("cola", "train", None)
+        _data.load("cola", "train", None)

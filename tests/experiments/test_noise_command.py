@@ -9,8 +9,8 @@ import pytest
 from helpers import once
 
 from keras_clipada.diagnostics._gradients import noise_norms
-from keras_clipada.experiments import _albert, _glue, _noise, _results
 from keras_clipada.experiments._cli import main
+from keras_clipada.experiments.glue import _albert, _data, _noise, _results
 
 RESULT = "noise/cola-Adam-seed0.json"
 
@@ -118,7 +118,7 @@ def test_measuring_the_noise_leaves_the_run_unchanged(noise, flags, tmp_path):
 def test_noise_is_that_of_batches_of_mixed_lengths(preset, glue):
     import torch
 
-    examples = _glue.load("cola", "train", glue)
+    examples = _data.load("cola", "train", glue)
     split = _albert.tokenize(_albert.load_tokenizer(preset), examples, 128)
     model = _albert.load_classifier(preset, 128)
     model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from keras_clipada.experiments import _plot, _results, _spread
 from keras_clipada.experiments._cli import main
 from keras_clipada.experiments._errors import InputError
+from keras_clipada.experiments.glue import _plot, _results, _spread
 
 
 def write(folder, seed, loss, optimizer="Adam", **settings):

@@ -4,8 +4,13 @@ import numpy as np
 import pytest
 from helpers import once, only_on
 
-from keras_clipada.experiments import _counterexample, _demo, _demo_levels, _quadratic
 from keras_clipada.experiments._cli import main
+from keras_clipada.experiments.toy import (
+    _counterexample,
+    _demo,
+    _demo_levels,
+    _quadratic,
+)
 
 
 def test_the_noise_has_the_paper_s_density():

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from keras_clipada.experiments._batches import Split
-from keras_clipada.experiments._tokens import Encoded, Tokenizer
+from keras_clipada.experiments.glue._batches import Split
+from keras_clipada.experiments.glue._tokens import Encoded, Tokenizer
 
 CLS, SEP, UNKNOWN = 2, 3, 1
 

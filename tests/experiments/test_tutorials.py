@@ -7,7 +7,7 @@ import pandas as pd
 import papermill
 import pytest
 
-from keras_clipada.experiments import _glue
+from keras_clipada.experiments.glue import _data
 
 pytestmark = pytest.mark.tutorial
 TUTORIALS = Path(__file__).parents[2] / "tutorials"
@@ -33,7 +33,7 @@ def tiny(preset, glue, tmp_path):
     for task, names in (("cola", ["sentence"]), ("rte", ["sentence1", "sentence2"])):
         (tmp_path / task).mkdir()
         for split in ("train", "validation"):
-            rows = _glue.load(task, split, glue)
+            rows = _data.load(task, split, glue)
             table = pd.DataFrame(rows.texts, columns=names).assign(label=rows.labels)
             table.to_parquet(tmp_path / task / f"{split}-00000-of-00001.parquet")
     return {"PRESET": preset, "GLUE": str(tmp_path), "ROWS": 40}

@@ -1,0 +1,157 @@
+"""Tensors and variables on JAX."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+
+from keras_clipada._backends.jax import branches
+from keras_clipada._backends.protocols.ops import Function
+from keras_clipada._types import Operand, Shape, Tensor, Variable
+
+argmax = jnp.argmax
+building = nullcontext
+clip = jnp.clip
+cond = branches.cond
+exp = jnp.exp
+expm1 = jnp.expm1
+fused_kernel = None
+isfinite = jnp.isfinite
+largest = jnp.max
+log = jnp.log
+maximum = jnp.maximum
+minimum = jnp.minimum
+reshape = jnp.reshape
+some = jnp.any
+sqrt = jnp.sqrt
+stack = jnp.stack
+total = jnp.sum
+where = jnp.where
+
+
+def cast(x: Any, dtype: str) -> Tensor:
+    return jnp.asarray(x, dtype)
+
+
+def needs_multiplying(factors: Tensor) -> bool:
+    return True
+
+
+def may_hold(condition: Tensor) -> bool:
+    return True
+
+
+def is_concrete(x: Tensor) -> bool:
+    return not isinstance(x, jax.core.Tracer)
+
+
+def indexer(x: Any) -> Callable[[int], Tensor]:
+    if is_concrete(x):
+        return x.__getitem__
+    # XLA cannot see positions that enter a branch from outside. Variables of one shape
+    # then share a kernel, which more than halves the time to compile Adam.
+    numbers = list(np.arange(len(x), dtype="uint32"))
+    # JAX 0.5's `shard_map` fails at a barrier of constants only.
+    _, positions = jax.lax.optimization_barrier((x > 0, numbers))
+    return lambda index: jax.lax.dynamic_index_in_dim(x, positions[index], 0, False)
+
+
+def sum_of_squares(x: Tensor) -> Tensor:
+    return jnp.sum(x * x)
+
+
+def column_squares(x: Tensor) -> Tensor:
+    sums = jnp.sum(x * x, axis=range(len(x.shape) - 1))
+    return _gathered(sums, np.arange(len(sums))) if _is_sharded_by_type(sums) else sums
+
+
+def split(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    return jnp.split(x, np.cumsum(sizes[:-1], dtype=int))
+
+
+def concatenate(parts: list[Tensor]) -> Tensor:
+    return jnp.concatenate(parts, -1)
+
+
+def row_ranges(x: Tensor) -> tuple[Tensor, Tensor]:
+    return jnp.min(x, axis=-1), jnp.max(x, axis=-1)
+
+
+def row_totals(x: Tensor) -> Tensor:
+    return jnp.sum(x, axis=-1)
+
+
+def pick(gradient: Tensor, shape: Shape, at: tuple[int, ...]) -> Tensor:
+    # Flattening a sharded array would gather all of it on each device.
+    if not shape:
+        return gradient[None]
+    index = np.unravel_index(at, shape)
+    return (
+        _gathered(gradient, index) if _is_sharded_by_type(gradient) else gradient[index]
+    )
+
+
+def _is_sharded_by_type(x: Any) -> bool:
+    """Say whether JAX's explicit sharding has split `x`. JAX 0.5 has none."""
+    return hasattr(x.aval, "sharding") and any(x.aval.sharding.spec)
+
+
+def _gathered(x: Any, index: Any) -> Tensor:
+    """Return `x[index]` on every device."""
+    mesh, whole = x.aval.sharding.mesh, jax.sharding.PartitionSpec()
+    return x.at[index].get(out_sharding=jax.sharding.NamedSharding(mesh, whole))
+
+
+def split_rows(gradient: Tensor) -> tuple[Tensor, None]:
+    return gradient, None
+
+
+def with_values(gradient: Tensor, values: Tensor) -> Tensor:
+    return values
+
+
+def read(variable: Variable, rows: Tensor | None = None) -> Tensor:
+    return variable.value
+
+
+snapshot = read
+
+
+def fetcher(
+    pack: Callable[..., Tensor], *groups: Sequence[Variable]
+) -> Callable[[], np.ndarray]:
+    compiled = jax.jit(pack)
+    return lambda: np.asarray(compiled(*([v.value for v in vs] for vs in groups)))
+
+
+def assign(variable: Variable, value: Operand) -> None:
+    variable.assign(cast(value, variable.dtype))
+
+
+def add(variable: Variable, change: Operand, rows: Tensor | None = None) -> None:
+    assign(variable, variable.value + change)
+
+
+def once_written(variable: Variable, value: Tensor, rows: Tensor | None) -> Tensor:
+    # The result depends on `variable`: it is NaN where that is.
+    return jnp.where(jnp.isnan(variable.value), jnp.nan, value)
+
+
+def as_gradient(value: Any) -> Tensor:
+    x = keras.ops.convert_to_tensor(value, sparse=False)
+    return x.astype(jnp.promote_types(x.dtype, "float32"))
+
+
+def unshare(variables: Sequence[Variable]) -> None:
+    # Keras leaves a weight and its average in one buffer, which a second `fit` would
+    # donate twice.
+    for variable in variables:
+        variable.assign(jnp.copy(variable.value))
+
+
+def entry_point(apply: Function) -> Function:
+    return apply

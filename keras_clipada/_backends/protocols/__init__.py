@@ -1,0 +1,1 @@
+"""What each backend supplies, in files of the same names."""

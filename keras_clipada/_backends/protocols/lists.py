@@ -1,0 +1,79 @@
+"""Operations on one tensor for each variable, where None stands for no gradient.
+
+These are plain loops. A backend overrides those that it can do in fewer kernels.
+"""
+
+from collections.abc import Callable, Sequence
+
+import keras
+
+from keras_clipada._backends.protocols.ops import Backend
+from keras_clipada._types import Gradients, Operand, Shape, Tensor, Variable
+
+# Takes the gradients of all variables, or of some with None for the others.
+Transform = Callable[[Gradients], Gradients]
+# Places in a flattened tensor.
+Positions = tuple[int, ...]
+
+
+class Lists:
+    def __init__(self, ops: Backend) -> None:
+        self.ops = ops
+
+    def as_gradients(self, values: Sequence[object]) -> Gradients:
+        """Return tensors of at least float32."""
+        return [None if x is None else self.ops.as_gradient(x) for x in values]
+
+    def cast(self, values: Gradients, dtypes: Sequence[str]) -> Gradients:
+        pairs = zip(values, dtypes, strict=True)
+        return [None if x is None else self.ops.cast(x, dtype) for x, dtype in pairs]
+
+    def sums_of_squares(
+        self, values: Gradients, dtype: str, factor: Tensor | None = None
+    ) -> Tensor:
+        """Return a vector of |factor * g|^2, with 0 where there is no gradient."""
+        ops, zero = self.ops, self.ops.cast(0.0, dtype)
+        if factor is not None:
+            values = [None if g is None else g * factor for g in values]
+        return ops.stack([zero if g is None else ops.sum_of_squares(g) for g in values])
+
+    def exceeds(self, values: Gradients, bound: Operand) -> Tensor:
+        """Say whether the size of any entry is above `bound`."""
+        ops = self.ops
+        each = [ops.some(abs(g) > bound) for g in values if g is not None]
+        return ops.some(ops.stack(each))
+
+    def clip(self, values: Gradients, bound: Operand) -> Gradients:
+        return [None if g is None else self.ops.clip(g, -bound, bound) for g in values]
+
+    def multiplier(self, factors: Tensor) -> Transform:
+        """Return a function that multiplies by a scalar, or by a vector's entries.
+
+        Make it outside a branch, and call it inside.
+        """
+        factor = self.per_variable(factors)
+        return lambda values: [
+            None if g is None else g * factor(i) for i, g in enumerate(values)
+        ]
+
+    def per_variable(self, x: Tensor) -> Callable[[int], Tensor]:
+        """Return a function that gives a scalar for any index, or a vector's entry."""
+        return self.ops.indexer(x) if len(x.shape) else lambda index: x
+
+    def pick(
+        self, wanted: Sequence[tuple[Tensor, Shape, Positions]], dtype: str
+    ) -> list[Tensor]:
+        """Return vectors that, end to end, have those entries of those gradients."""
+        return [self.ops.cast(self.ops.pick(*each), dtype) for each in wanted]
+
+    def add_share(
+        self, totals: Sequence[Variable], values: Gradients, count: int
+    ) -> None:
+        """Add `values / count`. Dividing first keeps a mean of finite values finite."""
+        for total, value in zip(totals, values, strict=True):
+            if value is not None:
+                self.ops.add(total, value / count)
+
+    def clear(self, variables: Sequence[Variable]) -> None:
+        for variable in variables:
+            self.ops.assign(variable, keras.ops.zeros_like(self.ops.read(variable)))

@@ -1,0 +1,118 @@
+"""Tensors and variables. mypy holds each backend's `ops.py` to `Backend`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from keras_clipada._backends.protocols.fused import FusedUpdate
+from keras_clipada._types import (
+    Operand,
+    Shape,
+    Tensor,
+    Variable,
+)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Backend(Protocol):
+    """One module a backend has these names."""
+
+    # Arithmetic. `cast` also makes a tensor of numbers.
+    def cast(self, x: Any, dtype: str, /) -> Tensor: ...
+    def clip(self, x: Tensor, low: Operand, high: Operand, /) -> Tensor: ...
+    def exp(self, x: Tensor, /) -> Tensor: ...
+    def expm1(self, x: Tensor, /) -> Tensor: ...
+    def isfinite(self, x: Tensor, /) -> Tensor: ...
+    def log(self, x: Tensor, /) -> Tensor: ...
+    def maximum(self, x: Tensor, y: Operand, /) -> Tensor: ...
+    def minimum(self, x: Tensor, y: Operand, /) -> Tensor: ...
+    def sqrt(self, x: Tensor, /) -> Tensor: ...
+    def where(self, condition: Tensor, x: Operand, y: Operand, /) -> Tensor: ...
+    def needs_multiplying(self, factors: Tensor, /) -> bool:
+        """Return False only where all are 1, and a product would cost its own pass."""
+
+    def may_hold(self, condition: Tensor, /) -> bool:
+        """Return False only where it is false, and finding that out costs nothing."""
+
+    def is_concrete(self, x: Tensor, /) -> bool:
+        """Say whether Python can read `x`, which it cannot during a trace."""
+
+    def cond(
+        self,
+        condition: Tensor,
+        then: Callable[[], Tensor],
+        otherwise: Callable[[], Tensor],
+        /,
+    ) -> Tensor:
+        """Choose a result. Where a branch would wait for the host, both are made."""
+
+    # Reductions. Those on rows take the last axis, and the others all entries.
+    def argmax(self, x: Tensor, /) -> Tensor: ...
+    def column_squares(self, x: Tensor, /) -> Tensor:
+        """Return the sum of squares for each index of the last axis."""
+
+    def largest(self, x: Tensor, /) -> Tensor: ...
+    def row_ranges(self, x: Tensor, /) -> tuple[Tensor, Tensor]: ...
+    def row_totals(self, x: Tensor, /) -> Tensor: ...
+    def some(self, x: Tensor, /) -> Tensor: ...
+    def sum_of_squares(self, x: Tensor, /) -> Tensor: ...
+    def total(self, x: Tensor, /) -> Tensor: ...
+
+    # Shapes. `concatenate` joins along the last axis, and `split` cuts a vector.
+    def concatenate(self, parts: list[Tensor], /) -> Tensor: ...
+    def reshape(self, x: Tensor, shape: Shape, /) -> Tensor: ...
+    def split(self, x: Tensor, sizes: list[int], /) -> Sequence[Tensor]: ...
+    def stack(self, parts: list[Tensor], /) -> Tensor: ...
+    def indexer(self, x: Tensor, /) -> Callable[[int], Tensor]:
+        """Return a function that gives an entry of a vector, for use in a branch."""
+
+    # Gradients. Only TensorFlow's can be sparse: elsewhere `rows` is None.
+    def as_gradient(self, value: Any, /) -> Tensor:
+        """Return `value` as a tensor of at least float32."""
+
+    def split_rows(self, gradient: Tensor, /) -> tuple[Tensor, Tensor | None]:
+        """Return a gradient's values, and the rows that they belong to."""
+
+    def with_values(self, gradient: Tensor, values: Tensor, /) -> Tensor:
+        """Return `values` as a gradient for the same rows as `gradient`."""
+
+    def pick(self, gradient: Tensor, shape: Shape, at: tuple[int, ...], /) -> Tensor:
+        """Return the entries at these positions of the flattened, dense gradient."""
+
+    # Variables.
+    def read(self, variable: Variable, rows: Tensor | None = None, /) -> Tensor:
+        """Return the value. It may be the variable's own memory, which writes reach."""
+
+    def snapshot(self, variable: Variable, /) -> Tensor:
+        """Return the value, which later writes leave as it is."""
+
+    def fetcher(
+        self, pack: Callable[..., Tensor], /, *groups: Sequence[Variable]
+    ) -> Callable[[], np.ndarray]:
+        """Return a function that fetches what `pack` makes of these lists of values."""
+
+    def assign(self, variable: Variable, value: Operand, /) -> None: ...
+    def add(
+        self, variable: Variable, change: Operand, rows: Tensor | None = None, /
+    ) -> None: ...
+    def once_written(
+        self, variable: Variable, value: Tensor, rows: Tensor | None, /
+    ) -> Tensor:
+        """Return `value`, which a compiler must not use before `variable` is set."""
+
+    def unshare(self, variables: Sequence[Variable], /) -> None:
+        """Give each variable memory of its own, after it was set from another."""
+
+    def building(self) -> AbstractContextManager[Any]:
+        """Return a scope in which an assignment happens now, even during a trace."""
+
+    # Running a step.
+    def entry_point(self, apply: Function, /) -> Function:
+        """Decorate `apply`, to keep the backend's rewriting of Python out of it."""
+
+    @property
+    def fused_kernel(self) -> Callable[[FusedUpdate], bool] | None:
+        """Applies an update in place, or changes nothing and returns False."""

@@ -1,0 +1,1 @@
+"""TensorFlow: the sum over replicas, then an XLA function on each device."""

@@ -1,0 +1,44 @@
+"""Choosing on TensorFlow: a branch, or under XLA on a GPU a selection of values.
+
+A GPU runs a branch by copying its condition to the host, and waiting. Without XLA that
+still costs less than selecting, which would take several more passes over memory.
+"""
+
+from collections.abc import Callable, Sequence
+
+import keras
+import tensorflow as tf
+
+from keras_clipada._backends.protocols.runner import Action
+from keras_clipada._types import Tensor, Variable
+
+
+def native(variable: Variable) -> tf.Variable:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def is_under_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def selects() -> bool:
+    return is_under_xla() and bool(tf.config.list_logical_devices("GPU"))
+
+
+def cond(
+    condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]
+) -> Tensor:
+    if selects():
+        return tf.where(condition, then(), otherwise())
+    return tf.cond(condition, then, otherwise)
+
+
+def undo_unless(
+    condition: Tensor, action: Action, variables: Sequence[Variable]
+) -> None:
+    """Run `action`, and keep what it wrote to `variables` only if `condition` holds."""
+    natives = list(map(native, variables))
+    before = [v.read_value() for v in natives]
+    action()
+    for variable, old in zip(natives, before, strict=True):
+        variable.assign(tf.where(condition, variable.read_value(), old))

@@ -1,0 +1,89 @@
+"""A model on TensorFlow: its gradients, and its train step."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_clipada._backends.protocols.models import (
+    RowSquares,
+    TrainFunction,
+    Watcher,
+    map_batch,
+)
+from keras_clipada._backends.tensorflow.ops import as_gradient, cast, sum_of_squares
+from keras_clipada._backends.tensorflow.runner import on_each_device
+from keras_clipada._keras import internals, model_internals
+from keras_clipada._types import Tensor
+
+
+def _gradient(model: keras.Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
+    weights = [v.value for v in model.trainable_variables]
+    with tf.GradientTape() as tape:
+        loss = model.compute_loss(x, y, model(x, training=False), sample_weight)
+    gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
+    return [as_gradient(tf.convert_to_tensor(g)) for g in gradients]
+
+
+def _traced(
+    model: keras.Model, function: Callable[..., Any], **options: Any
+) -> Callable[..., Any]:
+    if not model.run_eagerly:
+        function = tf.function(function, reduce_retracing=True, **options)
+    if not tf.distribute.has_strategy():
+        return function
+
+    def outside_the_scope(*args: Any) -> Any:
+        # A strategy's scope holds for one thread, and TensorFlow has no call to leave
+        # it. Outside, variables read as their first copy, and the loss is not divided.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(function, *args).result()
+
+    return outside_the_scope
+
+
+def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
+    return _traced(model, lambda *batch: _gradient(model, *batch))
+
+
+def row_squares(model: keras.Model) -> RowSquares:
+    def of_rows(rows: Any, factor: tf.Tensor) -> Tensor:
+        def of_row(row: Tensor) -> Tensor:
+            gradients = _gradient(
+                model, *map_batch(lambda a: tf.gather(a, [row]), rows)
+            )
+            squares = [
+                sum_of_squares(g * cast(factor, internals.dtype_of(g)))
+                for g in gradients
+            ]
+            return tf.stack([cast(square, dtype) for square in squares])
+
+        # `tf.vectorized_map` is no faster on a CPU, and fails on recurrent layers.
+        count = tf.shape(keras.tree.flatten(rows)[0])[0]
+        return tf.map_fn(of_row, tf.range(count), fn_output_signature=dtype)
+
+    dtype = internals.wide_dtype(model.trainable_variables)
+    traced = _traced(model, of_rows, jit_compile=model.jit_compile)
+    return lambda rows, factor: traced(
+        map_batch(tf.constant, rows), tf.constant(factor)
+    )
+
+
+def watched(model: keras.Model, watcher: Watcher) -> TrainFunction:
+    train_step = model.train_step
+    anchor = internals.batch_count(internals.family(model)[1])
+
+    def step(data: Any) -> Any:
+        if tf.executing_eagerly():
+            # A trace that creates variables is followed by one that finds them.
+            model_internals.build_for(model, data)
+        before = watcher.before()
+        logs = train_step(data)
+        votes = tf.cast(watcher.is_spoiled(before), tf.float32)
+        is_spoiled = tf.distribute.get_replica_context().all_reduce("SUM", votes) > 0
+        on_each_device(anchor, lambda _, *both: watcher.mend(*both), before, is_spoiled)
+        return watcher.logs(logs, is_spoiled)
+
+    return model_internals.train_function_for(model, step)

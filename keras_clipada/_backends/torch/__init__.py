@@ -1,0 +1,1 @@
+"""PyTorch: Python reads one vector a step, and then runs in-place kernels or skips."""

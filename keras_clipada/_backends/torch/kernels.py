@@ -1,0 +1,237 @@
+"""The update in place on PyTorch. `tests/test_contract.py` holds it to the rule."""
+
+import threading
+from functools import lru_cache
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+
+from keras_clipada._backends.protocols.fused import FusedUpdate
+from keras_clipada._backends.torch import host
+from keras_clipada._backends.torch.pieces import (
+    ACCELERATOR_BATCH,
+    CPU_PIECE,
+    batches,
+    clamped,
+    is_sharded,
+)
+
+# PyTorch's Adam kernel makes no temporaries, so larger pieces fit.
+_CPU_ADAM_PIECE = 2**20
+
+
+class _Piece(NamedTuple):
+    """`x` is the float32 copy where `half` is a half-precision variable."""
+
+    x: Any
+    g: Any
+    m: Any
+    s: Any
+    half: Any
+    factor: Any
+    rate: Any
+    decayed: Any
+    multiplier: Any
+
+
+_TENSORS = _Piece._fields.index("factor")
+
+
+def run(update: FusedUpdate) -> bool:
+    """Apply `update`, or change nothing and return False if it is an unusual one."""
+    wholes = _wholes(update)
+    if not all(map(_is_usual, wholes)):
+        return False
+
+    first = wholes[0]
+    is_plain = first.m is None and first.s is None and update.clip.bound is None
+    has_halves = any(master is not None for master in update.masters)
+    if not first.x.is_cpu or (is_plain and not has_halves):
+        limit = ACCELERATOR_BATCH
+    else:
+        limit = _CPU_ADAM_PIECE if update.is_adam else CPU_PIECE
+    shrinkage = host.number(update.shrinkage)
+    for (multiplier, half), alike in groupby(sorted(wholes, key=_kind), _kind):
+        pieces = (piece for whole in alike for piece in _cut(whole, limit))
+        for batch in batches(pieces, limit, lambda p: p.x.numel()):
+            columns = _Piece._make(map(list, zip(*batch, strict=True)))
+            if half:
+                _refresh(columns.x, columns.half)
+            if decayed := [p.x for p in batch if p.decayed]:
+                torch._foreach_mul_(decayed, 1 - multiplier * shrinkage)
+            rates = [multiplier * rate for rate in columns.rate]
+            if is_plain:
+                _descend(columns.x, columns.g, columns.factor, rates)
+            else:
+                _update_slots(update, columns, rates)
+            if half:
+                torch._foreach_copy_(columns.half, columns.x)
+    return True
+
+
+def _wholes(update: FusedUpdate) -> list[_Piece]:
+    count, clip = len(update.variables), update.clip
+    factors: Any = [1.0] * count if clip.factor is None else clip.factor
+    if isinstance(factors, Tensor):
+        factors = host.per_variable(factors, count)
+    rate = host.number(update.rate)
+    return [
+        _Piece(
+            (x if master is None else master).value,
+            g.contiguous(),
+            _value(m),
+            _value(s),
+            None if master is None else x.value,
+            factor,
+            rate * scale,
+            decayed,
+            multiplier,
+        )
+        for x, g, m, s, master, factor, scale, decayed, multiplier in zip(
+            update.variables,
+            clip.gradients,
+            update.momentums,
+            update.accumulators,
+            update.masters,
+            factors,
+            host.per_variable(update.scale, count),
+            update.decayed,
+            update.multipliers,
+            strict=True,
+        )
+        if g is not None
+    ]
+
+
+def _value(variable: Any) -> Tensor | None:
+    return None if variable is None else variable.value
+
+
+def _is_usual(p: _Piece) -> bool:
+    weights = p.x if p.half is None else p.half
+    is_like_gradient = p.x.dtype == p.g.dtype and p.x.shape == p.g.shape
+    return is_like_gradient and weights.is_contiguous() and not is_sharded(weights)
+
+
+def _kind(p: _Piece) -> tuple[float, str]:
+    """Return what a batch must share: a kernel takes one rate, and one type."""
+    return p.multiplier, "" if p.half is None else str(p.half.dtype)
+
+
+def _cut(whole: _Piece, limit: int) -> list[_Piece]:
+    if whole.x.numel() <= limit:
+        return [whole]
+    # Factors along the last axis need whole rows.
+    width = whole.factor.numel() if isinstance(whole.factor, Tensor) else 1
+    shape, rows = (-1, width) if width > 1 else (-1,), max(limit // width, 1)
+    count = -(-whole.x.numel() // (rows * width))
+    parts = [
+        [None] * count if t is None else t.view(shape).split(rows)
+        for t in whole[:_TENSORS]
+    ]
+    scalars = whole[_TENSORS:]
+    return [_Piece._make(tensors + scalars) for tensors in zip(*parts, strict=True)]
+
+
+def _refresh(masters: list[Tensor], halves: list[Tensor]) -> None:
+    """Take over the entries of `halves` that something else has written to."""
+    kept, now = _flatten_dense_tensors(masters), _flatten_dense_tensors(halves)
+    current = torch.where(kept.to(now.dtype) == now, kept, now)
+    torch._foreach_copy_(masters, _unflatten_dense_tensors(current, masters))
+
+
+def _descend(
+    x: list[Tensor], directions: list[Tensor], factors: list[Any], rates: list[float]
+) -> None:
+    """x -= rate * factor * direction."""
+    if isinstance(factors[0], Tensor):
+        torch._foreach_addcmul_(x, directions, factors, [-rate for rate in rates])
+        return
+    alphas = [-rate * factor for rate, factor in zip(rates, factors, strict=True)]
+    if len(set(alphas)) == 1:
+        torch._foreach_add_(x, directions, alpha=alphas[0])
+    elif x[0].is_cpu:
+        for weights, direction, alpha in zip(x, directions, alphas, strict=True):
+            weights.add_(direction, alpha=alpha)
+    else:
+        torch._foreach_add_(x, torch._foreach_mul(directions, alphas))
+
+
+def _update_slots(update: FusedUpdate, columns: _Piece, rates: list[float]) -> None:
+    x, g, m, s, *_ = columns
+    c = _scaled(g, columns.factor)
+    if update.clip.bound is not None:
+        c = clamped(c, host.number(update.clip.bound))
+    epsilon = host.number(update.epsilon)
+    if update.is_adam and epsilon:
+        _adam(update, x, c, m, s, rates[0], epsilon)
+        return
+
+    if m[0] is None:
+        m = list(c)
+    else:
+        torch._foreach_lerp_(m, c, 1 - update.beta_1)
+    if s[0] is None:
+        _descend(x, m, [1.0] * len(x), rates)
+        return
+    weight, floor = map(host.number, (update.weight, update.floor))
+    if update.delayed:
+        b = torch._foreach_add(s, floor)
+    if update.forget:
+        torch._foreach_add_(s, s, alpha=-update.forget)
+    torch._foreach_addcmul_(s, c, c, weight)
+    if not update.delayed:
+        b = torch._foreach_add(s, floor)
+    torch._foreach_sqrt_(b)
+    if epsilon:
+        torch._foreach_add_(b, epsilon)
+    elif not floor:
+        # Where b is 0, so is the step. No other root is as small as `tiny`.
+        m = torch._foreach_mul(m, torch._foreach_sign(b))
+        torch._foreach_clamp_min_(b, torch.finfo(x[0].dtype).tiny)
+    torch._foreach_addcdiv_(x, m, b, -rates[0])
+
+
+def _adam(
+    update: FusedUpdate, x: Any, c: Any, m: Any, s: Any, rate: float, epsilon: float
+) -> None:
+    # `rate` has the bias correction in it; a late step number turns PyTorch's off.
+    late = [torch.full((), 1e30, dtype=torch.float32, device=x[0].device)] * len(x)
+    torch._fused_adam_(
+        *(x, c, m, s, [], late),
+        lr=rate,
+        beta1=update.beta_1,
+        beta2=1 - update.forget,
+        weight_decay=0.0,
+        eps=epsilon,
+        amsgrad=False,
+        maximize=False,
+    )
+
+
+def _scaled(gradients: list[Tensor], factors: list[Any]) -> list[Tensor]:
+    """Return the products. The caller's gradients are never written to."""
+    is_one = [not isinstance(f, Tensor) and f == 1 for f in factors]
+    if all(is_one):
+        return gradients
+    if not gradients[0].is_cpu:
+        return list(torch._foreach_mul(gradients, factors))
+    free, products = _scratch(gradients[0].dtype, threading.get_ident()), []
+    for g, f, stays in zip(gradients, factors, is_one, strict=True):
+        if stays:
+            products.append(g)
+        elif g.numel() > len(free):
+            products.append(g * f)
+        else:
+            products.append(torch.mul(g, f, out=free[: g.numel()].view_as(g)))
+            free = free[g.numel() :]
+    return products
+
+
+@lru_cache(maxsize=4)
+def _scratch(dtype: torch.dtype, thread: int) -> Tensor:
+    """Return room for a batch. Used again and again, it stays in the cache."""
+    return torch.empty(_CPU_ADAM_PIECE, dtype=dtype, device="cpu")

@@ -1,0 +1,115 @@
+"""A model on PyTorch: its gradients, and its train step."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import torch
+
+from keras_clipada._backends.protocols.models import (
+    RowSquares,
+    TrainFunction,
+    Watcher,
+    map_batch,
+)
+from keras_clipada._backends.torch.ops import as_gradient, sum_of_squares
+from keras_clipada._keras import model_internals
+from keras_clipada._types import Tensor
+
+
+class _AnyLayout(torch.overrides.TorchFunctionMode):
+    """Lets Keras' convolutions run under `vmap`, which refuses `channels_last`.
+
+    They ask for that layout only for speed.
+    """
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        options = dict(kwargs or {})
+        options.pop("memory_format", None)
+        return function(*args, **options)
+
+
+def _loss(model: keras.Model, x: Any, y: Any, sample_weight: Any) -> torch.Tensor:
+    return model.compute_loss(x, y, model(x, training=False), sample_weight)
+
+
+def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
+    weights = [v.value for v in model.trainable_variables]
+
+    @torch.enable_grad()
+    def gradient(*batch: Any) -> list[Tensor]:
+        loss = _loss(model, *batch)
+        gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+        return [as_gradient(g) for g in gradients]
+
+    return gradient
+
+
+def row_squares(model: keras.Model) -> RowSquares:
+    variables, gradient = model.trainable_variables, gradient_function(model)
+    # A wrapped module reads its own parameters, and not those that `vmap` passes in.
+    can_vectorize = not any(
+        isinstance(layer, keras.layers.TorchModuleWrapper)
+        for layer in model_internals.layers(model)
+    )
+
+    def loss(weights: list[Tensor], batch: Any) -> torch.Tensor:
+        mapping = list(zip(variables, weights, strict=True))
+        with keras.StatelessScope(mapping, collect_losses=True), _AnyLayout():
+            return _loss(model, *batch)
+
+    def together(rows: Any, factor: float) -> Tensor:
+        weights = [v.value.detach() for v in variables]
+        of_rows = torch.vmap(
+            torch.func.grad(loss), (None, map_batch(lambda a: 0, rows))
+        )
+        gradients = _scaled(
+            of_rows(weights, map_batch(lambda a: a[:, None], rows)), factor
+        )
+        flat = [g.reshape(len(g), -1) for g in gradients]
+        return torch.stack([torch.linalg.vector_norm(g, dim=1) for g in flat], 1) ** 2
+
+    def alone(rows: Any, row: int, factor: float) -> Tensor:
+        gradients = gradient(*map_batch(lambda a: a[row : row + 1], rows))
+        return torch.stack([sum_of_squares(g) for g in _scaled(gradients, factor)])
+
+    def of_rows(rows: Any, factor: float) -> Tensor:
+        nonlocal can_vectorize
+        rows = map_batch(keras.ops.convert_to_tensor, rows)
+        count = len(keras.tree.flatten(rows)[0])
+        if can_vectorize and count > 1:
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "There is a performance drop")
+                    return together(rows, factor)
+            except RuntimeError:
+                # A layer branches on values, or has no rule for `vmap`. Any other
+                # error comes again below.
+                can_vectorize = False
+        return torch.stack([alone(rows, row, factor) for row in range(count)])
+
+    return of_rows
+
+
+def _scaled(gradients: list[Tensor], factor: float) -> list[Any]:
+    return [
+        as_gradient(g) if factor == 1 else as_gradient(g) * factor for g in gradients
+    ]
+
+
+def watched(model: keras.Model, watcher: Watcher) -> TrainFunction:
+    # That function takes one step, so there is no need to enter it.
+    train_function = model.train_function
+
+    def step(data: Any) -> Any:
+        before = watcher.before()
+        logs = train_function(data)
+        with torch.no_grad():
+            is_spoiled = watcher.is_spoiled(before)
+            watcher.mend(before, is_spoiled)
+            return watcher.logs(logs, is_spoiled)
+
+    return step

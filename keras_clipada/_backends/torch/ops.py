@@ -1,0 +1,166 @@
+"""Tensors and variables on PyTorch."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import lru_cache
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+
+from keras_clipada._backends.protocols.fused import FusedUpdate
+from keras_clipada._backends.protocols.ops import Function
+from keras_clipada._backends.torch import host, kernels, pieces
+from keras_clipada._backends.torch.pieces import gathered
+from keras_clipada._keras.global_state import in_stateless_scope
+from keras_clipada._types import Operand, Shape, Tensor, Variable
+
+argmax = torch.argmax
+building = nullcontext
+clip = torch.clamp
+column_squares = pieces.column_squares
+exp = torch.exp
+expm1 = torch.expm1
+isfinite = torch.isfinite
+largest = torch.max
+log = torch.log
+maximum = torch.clamp_min
+minimum = torch.clamp_max
+reshape = torch.reshape
+split = torch.split
+sqrt = torch.sqrt
+stack = torch.stack
+sum_of_squares = pieces.sum_of_squares
+total = torch.sum
+where = torch.where
+
+
+def cast(x: Any, dtype: str) -> Tensor:
+    if isinstance(x, torch.Tensor):
+        return x.to(getattr(torch, dtype))
+    # A copy from the host waits for all the work that the device has queued.
+    numbers, blank = np.array(x, dtype), keras.ops.empty((), dtype)
+    if not numbers.shape:
+        return blank.fill_(numbers.item())
+    return _constant(tuple(numbers.tolist()), dtype, blank.device)
+
+
+@lru_cache(maxsize=1024)
+def _constant(numbers: tuple[float, ...], dtype: str, device: torch.device) -> Tensor:
+    return torch.tensor(numbers, dtype=getattr(torch, dtype), device=device)
+
+
+def needs_multiplying(factors: torch.Tensor) -> bool:
+    if (numbers := host.known(factors)) is not None:
+        return set(numbers) != {1}
+    return may_hold((factors != 1).any())
+
+
+def may_hold(condition: torch.Tensor) -> bool:
+    is_free = condition.is_cpu or host.known(condition)
+    return not is_free or bool(host.number(condition))
+
+
+def some(x: torch.Tensor) -> Tensor:
+    return gathered(x.any())
+
+
+def is_concrete(x: Tensor) -> bool:
+    return True
+
+
+def indexer(x: torch.Tensor) -> Callable[[int], Tensor]:
+    return x.__getitem__
+
+
+def concatenate(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts, -1)
+
+
+def row_ranges(x: torch.Tensor) -> tuple[Tensor, Tensor]:
+    return torch.aminmax(x, dim=-1)
+
+
+def row_totals(x: torch.Tensor) -> Tensor:
+    return x.sum(-1)
+
+
+def pick(gradient: torch.Tensor, shape: Shape, at: tuple[int, ...]) -> Tensor:
+    whole = gathered(gradient)
+    places = _constant(at, "int64", whole.device)
+    # Apple's MPS has no kernel for `take`, which saves a CPU one call a variable.
+    return (
+        whole.take(places) if whole.is_cpu else whole.flatten().index_select(0, places)
+    )
+
+
+def cond(
+    condition: torch.Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]
+) -> Any:
+    if condition.is_cpu:
+        return then() if condition else otherwise()
+    return torch.where(condition, then(), otherwise())
+
+
+def split_rows(gradient: Tensor) -> tuple[Tensor, None]:
+    return gradient, None
+
+
+def with_values(gradient: Tensor, values: Tensor) -> Tensor:
+    return values
+
+
+def read(variable: Variable, rows: Tensor | None = None) -> Tensor:
+    return variable.value
+
+
+def snapshot(variable: Variable) -> Tensor:
+    return variable.value.detach().clone()
+
+
+def fetcher(
+    pack: Callable[..., torch.Tensor], *groups: Sequence[Variable]
+) -> Callable[[], np.ndarray]:
+    return lambda: pack(*([v.value for v in vs] for vs in groups)).numpy(force=True)
+
+
+def assign(variable: Variable, value: Operand) -> None:
+    if in_stateless_scope():
+        variable.assign(value)
+    elif isinstance(value, torch.Tensor):
+        variable.value.detach().copy_(value)
+    else:
+        variable.value.detach().fill_(value)
+
+
+def add(variable: Variable, change: Operand, rows: Tensor | None = None) -> None:
+    if in_stateless_scope():
+        variable.assign(variable.value + change)
+    else:
+        variable.value.detach().add_(change)
+
+
+def once_written(variable: Variable, value: Tensor, rows: Tensor | None) -> Tensor:
+    return value
+
+
+def as_gradient(x: Any) -> Tensor:
+    if not isinstance(x, torch.Tensor):
+        # Unless it is given the type, Keras 3.16 rounds float64 to float32.
+        x = keras.ops.convert_to_tensor(x, getattr(x, "dtype", None))
+    x = x.to_dense() if x.is_sparse else x
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def unshare(variables: Sequence[Variable]) -> None:
+    """Do nothing: an assignment copies."""
+
+
+def fused_kernel(update: FusedUpdate) -> bool:
+    return not in_stateless_scope() and kernels.run(update)
+
+
+def entry_point(apply: Function) -> Function:
+    # The step branches on values, so `torch.compile` would only cut it into pieces.
+    return torch.compiler.disable(torch.no_grad()(apply))

@@ -1,0 +1,172 @@
+"""The ways to carry out clip(g, level): one for each `clip_mode`."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Protocol
+
+from keras_clipada._backends import lists, ops
+from keras_clipada._backends.protocols.fused import Clip
+from keras_clipada._clipping import units
+from keras_clipada._clipping.norms import Measured, Norms
+from keras_clipada._types import Gradients, Operand, Tensor
+
+
+class Clipping(Protocol):
+    """The way from g to the clipped gradient c, with what is known of c."""
+
+    # Whether c differs from g, and a bound on the square of any entry of c.
+    clipped: Tensor
+    largest_square: Tensor
+    # Any factor by which c is scaled down after clipping: one, or one for each norm.
+    gain: Tensor | None
+    # What `apply` and a fused kernel take as Python numbers, if they run from Python.
+    for_host: list[Tensor]
+
+    @property
+    def squares(self) -> Tensor:
+        """|c|^2 of each variable."""
+
+    def apply(self, values: Gradients) -> Gradients:
+        """Return c. To clip only some variables, give None for the others."""
+
+    def describe(self, values: Gradients) -> Clip:
+        """Say how a fused kernel can work out c as it goes."""
+
+
+class _Factors:
+    """min(1, level / |g|) for each norm, as `unit * factor`.
+
+    It takes two multiplications because `level / |g|` can underflow. A `gain`
+    multiplies the result, at no cost.
+    """
+
+    def __init__(self, norms: Norms, level: Tensor, gain: Tensor | None = None) -> None:
+        self._level, self.gain = level, gain
+        self._exceeds = norms.scaled > level * norms.unit
+        self.unit = norms.unit
+        self.factor = ops.where(self._exceeds, level / norms.scaled, 1 / norms.unit)
+        if gain is not None:
+            self.factor = self.factor * gain
+        self._squares = (norms.parts * self.factor) ** 2
+        self.largest_square = ops.total(self._squares)
+        self.clipped = ops.some(self._counted())
+
+    def _counted(self) -> Tensor:
+        """Say which of the norms count as clipped."""
+        return self._exceeds
+
+
+class NormClipping(_Factors):
+    """clip(g, level) = min(1, level / |g|) * g, for the model or each variable."""
+
+    def __init__(self, norms: Norms, level: Tensor, gain: Tensor | None = None) -> None:
+        super().__init__(norms, level, gain)
+        self.squares = self._squares
+        self.for_host = [self.unit, self.factor]
+        self._times_unit, self._times_factor = map(lists.multiplier, self.for_host)
+
+    def apply(self, values: Gradients) -> Gradients:
+        return self._times_factor(self._times_unit(values))
+
+    def describe(self, values: Gradients) -> Clip:
+        return Clip(self._times_unit(values), self.factor)
+
+
+class NoClipping(NormClipping):
+    """An infinite level, which needs no pass over the gradients."""
+
+    def apply(self, values: Gradients) -> Gradients:
+        return values
+
+
+class TrackedClipping(NormClipping):
+    """For a quantile of the norms. While it is 0, it only observes them."""
+
+    def _counted(self) -> Tensor:
+        return self._exceeds & (self._level > 0)
+
+
+class UnitClipping(_Factors):
+    """clip(g, level) for each unit alone."""
+
+    def __init__(self, measured: Measured, level: Tensor) -> None:
+        super().__init__(measured.each_unit, level)
+        self._measured = measured
+        self.for_host = [self.unit]
+        self._units, self._factors = map(self._split, (self.unit, self.factor))
+
+    @cached_property
+    def squares(self) -> Tensor:
+        return units.totals(self._split(self._squares), self._measured.dtype)
+
+    def apply(self, values: Gradients) -> Gradients:
+        clip = self.describe(values)
+        return _times(clip.gradients, self._factors) if clip.factor else clip.gradients
+
+    def describe(self, values: Gradients) -> Clip:
+        if ops.needs_multiplying(self.unit):
+            values = _times(values, self._units)
+        return Clip(
+            values, self._factors if ops.needs_multiplying(self.factor) else None
+        )
+
+    def _split(self, joined: Tensor) -> Gradients:
+        values = self._measured.values
+        return (
+            units.split(joined, values) if len(joined.shape) else [joined] * len(values)
+        )
+
+
+class CoordinateClipping:
+    """clip(g, level) for each entry alone."""
+
+    def __init__(self, measured: Measured, level: Operand) -> None:
+        self._measured, self._level = measured, level
+        self.gain: Tensor | None = None
+        self.for_host = [] if isinstance(level, float) else [level]
+        self.clipped = self._exceeds()
+        self.largest_square = ops.minimum(measured.whole.value, level) ** 2
+
+    @cached_property
+    def squares(self) -> Tensor:
+        # This costs a pass, so it is taken on demand.
+        measured = self._measured
+        return lists.sums_of_squares(self.apply(measured.values), measured.dtype)
+
+    def apply(self, values: Gradients) -> Gradients:
+        return lists.clip(values, self._level)
+
+    def describe(self, values: Gradients) -> Clip:
+        return Clip(values, bound=self._level)
+
+    def _exceeds(self) -> Tensor:
+        return lists.exceeds(self._measured.values, self._level)
+
+
+class BoundedClipping(CoordinateClipping):
+    """Each entry has its own level in `bounds`, which is at most `level`."""
+
+    def __init__(self, measured: Measured, level: Tensor, bounds: Gradients) -> None:
+        self._bounds = bounds
+        super().__init__(measured, level)
+
+    def apply(self, values: Gradients) -> Gradients:
+        pairs = zip(values, self._bounds, strict=True)
+        return [
+            None if g is None or b is None else ops.clip(g, -b, b) for g, b in pairs
+        ]
+
+    def describe(self, values: Gradients) -> Clip:
+        return Clip(self.apply(values))
+
+    def _exceeds(self) -> Tensor:
+        pairs = zip(self._measured.values, self._bounds, strict=True)
+        each = [
+            ops.some(abs(g) > b) for g, b in pairs if g is not None and b is not None
+        ]
+        return ops.some(ops.stack(each))
+
+
+def _times(values: Gradients, factors: Sequence[Tensor | None]) -> Gradients:
+    pairs = zip(values, factors, strict=True)
+    return [None if g is None or f is None else g * f for g, f in pairs]

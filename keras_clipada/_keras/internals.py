@@ -1,0 +1,210 @@
+"""The private state of any Keras optimizer, under names of ours."""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
+
+import keras
+
+from keras_clipada._types import Gradients, Tensor, Variable
+
+Optimizer: TypeAlias = keras.optimizers.Optimizer
+
+
+def index(optimizer: Optimizer, variable: Variable) -> int:
+    """Return a variable's place in build order, or raise a `KeyError`."""
+    return optimizer._get_variable_index(variable)
+
+
+def model_variables(optimizer: Optimizer) -> list[Variable]:
+    return list(optimizer._trainable_variables)
+
+
+def in_build_order(
+    optimizer: Optimizer,
+    gradients: Iterable[Tensor | None],
+    variables: Iterable[Variable],
+) -> Gradients:
+    """Return one entry for each of the optimizer's variables."""
+    ordered: Gradients = [None] * len(optimizer._trainable_variables)
+    for gradient, variable in zip(gradients, variables, strict=True):
+        if gradient is None:
+            continue
+        position = index(optimizer, variable)
+        if ordered[position] is not None:
+            raise ValueError(
+                "Each variable takes one gradient a step: add them up first. "
+                f"Received: two gradients for {variable.name!r}"
+            )
+        ordered[position] = gradient
+    return ordered
+
+
+def path(variable: Variable) -> str:
+    """Return a Keras variable's path, or the name of one of TensorFlow's own."""
+    return getattr(variable, "path", variable.name)
+
+
+def dtype_of(x: Any) -> str:
+    return keras.backend.standardize_dtype(x.dtype)
+
+
+def wide_dtype(values: Iterable[Any]) -> str:
+    """Return float64 if any of these variables or tensors is that, or else float32."""
+    return "float64" if "float64" in map(dtype_of, values) else "float32"
+
+
+def check_real(variables: Iterable[Variable]) -> None:
+    for variable in variables:
+        if dtype_of(variable).startswith("complex"):
+            raise ValueError(
+                "keras-clipada works on real variables only: keep the real and the "
+                "imaginary part in a variable each. "
+                f"Received: {path(variable)!r} of type {dtype_of(variable)}"
+            )
+
+
+def is_overwritten(variable: Variable) -> bool:
+    """Say whether its "gradient" is its next value, as for a float8 layer's scale."""
+    return getattr(variable, "overwrite_with_gradient", False)
+
+
+def is_detached(variable: keras.Variable) -> bool:
+    """Say whether `fit` on JAX has taken the value out, and not put it back."""
+    return variable._value is None
+
+
+def batch_count(optimizer: Optimizer) -> Variable:
+    """Return the count that schedules see. `iterations` counts whole windows."""
+    return optimizer._iterations
+
+
+def gradient_sums(optimizer: Optimizer) -> list[Variable]:
+    return list(optimizer._accumulated_gradients)
+
+
+class OptionalState(NamedTuple):
+    """Whether an optimizer has variables for each of Keras' options."""
+
+    rate: bool
+    decay: bool
+    averages: bool
+    sums: bool
+
+
+def optional_state(optimizer: Optimizer) -> OptionalState:
+    return OptionalState(
+        isinstance(optimizer._learning_rate, keras.Variable),
+        isinstance(optimizer.weight_decay, keras.Variable),
+        hasattr(optimizer, "_model_variables_moving_average"),
+        hasattr(optimizer, "_accumulated_gradients"),
+    )
+
+
+def update_averages(optimizer: Optimizer) -> list[Variable | None]:
+    """Move the weights' averages on by one batch, and return them."""
+    optimizer._update_model_variables_moving_average(optimizer._trainable_variables)
+    return list(optimizer._model_variables_moving_average)
+
+
+def is_decayed(optimizer: Optimizer, variable: Variable) -> bool:
+    return optimizer._use_weight_decay(variable)
+
+
+def forget_variable(optimizer: Optimizer, variable: Any) -> None:
+    """Take a variable out of the state of an optimizer, and of any that it holds."""
+    for member in family(optimizer):
+        member._tracker.untrack(variable)
+
+
+def keep_decay_last(optimizer: Optimizer) -> None:
+    """Put a `weight_decay` variable last in the state, whenever it was assigned."""
+    for member in family(optimizer):
+        if isinstance(decay := vars(member).get("weight_decay"), keras.Variable):
+            member._tracker.untrack(decay)
+            member._tracker.track(decay)
+
+
+@contextmanager
+def plain_decay(optimizer: Optimizer) -> Iterator[None]:
+    """Show a `weight_decay` variable as its value, since Keras cannot save one."""
+    attributes = vars(optimizer)
+    decay = attributes["weight_decay"]
+    if isinstance(decay, keras.Variable):
+        attributes["weight_decay"] = float(decay.numpy())
+    try:
+        yield
+    finally:
+        attributes["weight_decay"] = decay
+
+
+def exclusions(
+    optimizer: Optimizer, candidates: Sequence[Variable]
+) -> tuple[list[str], dict[int, Variable]]:
+    """Return what `exclude_from_weight_decay` was given: patterns, and variables.
+
+    Keras keeps only keys for the variables, so they are looked for in `candidates`, and
+    come with their places there.
+    """
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    keys = getattr(optimizer, "_exclude_from_weight_decay", ())
+    listed = {i: v for i, v in enumerate(candidates) if optimizer._var_key(v) in keys}
+    return [] if pattern is None else [pattern.pattern], listed
+
+
+def groups(optimizer: Optimizer) -> list[Optimizer]:
+    """Return the optimizers inside a `MultiOptimizer`, or else the one given."""
+    return list(getattr(optimizer, "optimizers", [optimizer]))
+
+
+def family(optimizer: Optimizer) -> list[Optimizer]:
+    """Return an optimizer and all that it holds, as a group or in a wrapper's way."""
+    found = [optimizer]
+    for parent in found:
+        for value in vars(parent).values():
+            for member in value if isinstance(value, list | tuple) else [value]:
+                if (
+                    isinstance(member, keras.optimizers.Optimizer)
+                    and member not in found
+                ):
+                    found.append(member)
+    return found
+
+
+def settings(optimizer: Optimizer) -> Hashable:
+    """Return the Python values that a trace of the optimizer's `apply` has in it."""
+    plain = [
+        (name, value)
+        for name, value in vars(optimizer).items()
+        if isinstance(value, int | float | str)
+    ]
+    rate = optimizer._learning_rate
+    schedule = keras.optimizers.schedules.LearningRateSchedule
+    now = rate() if callable(rate) and not isinstance(rate, schedule) else None
+    is_variable = isinstance(optimizer.weight_decay, keras.Variable)
+    patterns, listed = exclusions(optimizer, model_variables(optimizer))
+    return (
+        *plain,
+        now if isinstance(now, float) else rate if callable(rate) else None,
+        id(optimizer.weight_decay) if is_variable else None,
+        *patterns,
+        *listed,
+    )
+
+
+def serialize(optimizer: Optimizer) -> dict[str, Any]:
+    """Serialize an optimizer so that every backend can load it.
+
+    On PyTorch, Keras swaps its optimizers for classes that need PyTorch, and would
+    save their names.
+    """
+
+    def public(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        if str(node.get("module")).startswith("keras.src.backend.torch.optimizers."):
+            node = node | {"module": "keras.optimizers", "registered_name": None}
+        return {key: public(value) for key, value in node.items()}
+
+    with plain_decay(optimizer):
+        return public(keras.saving.serialize_keras_object(optimizer))

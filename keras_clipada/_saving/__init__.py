@@ -1,0 +1,1 @@
+"""All that reaches a user's file: variables, their layout, and the config."""

@@ -1,0 +1,100 @@
+"""A note in a file of what an optimizer's variables mean.
+
+Keras loads by position whenever the counts agree, so one optimizer's momentum could
+become another's accumulator. The words below are in users' files: never change them.
+"""
+
+import json
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_clipada._clipping.clip_config import Setting
+from keras_clipada._clipping.levels import QuantileClipLevel
+from keras_clipada._keras import internals
+from keras_clipada._keras.hooks import StoreView
+from keras_clipada._step.rule import Rule
+
+_KEY = "layout"
+
+
+class Layout(NamedTuple):
+    """Optimizers with the same `parts` can load each other's state."""
+
+    owner: str
+    parts: list[str]
+
+    def __str__(self) -> str:
+        return f"{self.owner} ({', '.join(self.parts) or 'counts only'})"
+
+    def save(self, store: Any) -> None:
+        # Keras' files hold numbers only.
+        store[_KEY] = np.frombuffer(json.dumps(self).encode(), "uint8")
+
+    def load(self, store: Any, load: Callable[[Mapping[str, Any]], None]) -> None:
+        """Call `load` with the variables in `store`, unless they mean something else.
+
+        Files of plain Keras optimizers and of earlier releases have no note.
+        """
+        keys, saved = list(store.keys()), self
+        if _KEY in keys:
+            saved = Layout(*json.loads(np.asarray(store[_KEY]).tobytes()))
+        if saved.parts == self.parts:
+            load(StoreView(store, [key for key in keys if key != _KEY]))
+            return
+        warnings.warn(
+            f"Skipping variable loading for the optimizer {self}, because the file has "
+            f"the state of {saved}. The model's weights are loaded, and the optimizer "
+            "stays as it was: a new one starts afresh.",
+            stacklevel=2,
+        )
+
+
+def own_layout(
+    optimizer: keras.optimizers.Optimizer, setting: Setting, rule: Rule
+) -> Layout:
+    level, mode = setting.made_level, setting.state_mode
+    squares = "sums" if rule.beta_2 is None else "means"
+    parts = {
+        "level variable": isinstance(level, keras.Variable),
+        f"{mode} automatic level": isinstance(level, str),
+        f"{mode} quantile level": isinstance(level, QuantileClipLevel),
+        "momentum": rule.beta_1 > 0,
+        f"{rule.accumulator_mode} {squares} of squares": rule.accumulator_mode,
+        "variable norms": optimizer.track_variables,
+    }
+    return _layout(type(optimizer).__name__, optimizer, parts)
+
+
+def inner_layout(inner: keras.optimizers.Optimizer) -> Layout:
+    """Return the layout inside `Clipped`, which checks its own variables by itself."""
+    kinds = ", ".join(map(_kind, internals.groups(inner)))
+    return _layout(f"Clipped {type(inner).__name__}", inner, {f"slots of {kinds}": 1})
+
+
+def _layout(
+    owner: str, optimizer: keras.optimizers.Optimizer, parts: dict[str, Any]
+) -> Layout:
+    has = internals.optional_state(optimizer)
+    common = {
+        "rate variable": has.rate,
+        "decay variable": has.decay,
+        "moving averages": has.averages,
+        "gradient sums": has.sums,
+    }
+    return Layout(
+        owner, [name for name, is_there in (parts | common).items() if is_there]
+    )
+
+
+def _kind(optimizer: keras.optimizers.Optimizer) -> str:
+    """Return the class of Keras' that has made the slots: `Adam` for an `AdamW`."""
+    names = [
+        cls.__name__
+        for cls in type(optimizer).__mro__
+        if getattr(keras.optimizers, cls.__name__, None) is cls
+    ]
+    return names[-2:][0]  # The last is `Optimizer`.

@@ -1,0 +1,91 @@
+"""The factor that `learning_rate_multipliers` gives each variable, and its saving.
+
+The factors are saved beside the patterns, since loading a model can change its paths.
+"""
+
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+
+from keras_clipada._keras import callers, internals
+from keras_clipada._types import Variable
+
+# For each of the model's weights and, to serve without that model, for each of the
+# optimizer's variables.
+_BY_WEIGHT, _BY_POSITION = "multipliers_by_weight", "multipliers_by_position"
+
+
+@dataclass
+class Factors:
+    """An optimizer's factors.
+
+    Attributes:
+        values: One for each of its variables.
+        by_id: Those that a file has given to the weights of its model.
+    """
+
+    values: Sequence[float] = ()
+    by_id: dict[int, float] = field(default_factory=dict)
+    is_loaded: bool = False
+
+    def resolve(
+        self, optimizer: keras.optimizers.Optimizer, variables: Sequence[Variable]
+    ) -> None:
+        """Set `values`. A pattern without a match is an error, but a file must open."""
+        if self.by_id and all(id(v) in self.by_id for v in variables):
+            self.values = [self.by_id[id(v)] for v in variables]
+        elif len(self.values) != len(variables):
+            _check_patterns(_patterns(optimizer), variables, self.is_loaded)
+            self.values = [_factor(_patterns(optimizer), v) for v in variables]
+
+    def save(self, optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
+        if not (patterns := _patterns(optimizer)):
+            return {}
+        own = map(id, internals.model_variables(optimizer))
+        known = self.by_id | dict(zip(own, self.values, strict=False))
+        weights = callers.weights_in_transit()
+        config = {
+            _BY_WEIGHT: [known.get(id(w), _factor(patterns, w)) for w in weights],
+            _BY_POSITION: list(self.values),
+        }
+        return {key: factors for key, factors in config.items() if factors}
+
+    @classmethod
+    def load(cls, config: dict[str, Any]) -> "Factors":
+        """Take what `save` returned out of `config`."""
+        weights, saved = callers.weights_in_transit(), config.pop(_BY_WEIGHT, ())
+        pairs = zip(map(id, weights), saved, strict=True)
+        by_id = dict(pairs) if len(saved) == len(weights) else {}
+        return cls(config.pop(_BY_POSITION, ()), by_id, is_loaded=True)
+
+
+def _patterns(optimizer: keras.optimizers.Optimizer) -> Mapping[str, float]:
+    return getattr(optimizer, "learning_rate_multipliers", None) or {}
+
+
+def _factor(patterns: Mapping[str, float], variable: Variable) -> float:
+    """Return the factor of the first pattern in the variable's path."""
+    path = internals.path(variable)
+    return next((x for pattern, x in patterns.items() if re.search(pattern, path)), 1.0)
+
+
+def _check_patterns(
+    patterns: Mapping[str, float], variables: Sequence[Variable], only_warn: bool
+) -> None:
+    paths = [internals.path(variable) for variable in variables]
+    unmatched = [p for p in patterns if not any(map(re.compile(p).search, paths))]
+    if not unmatched:
+        return
+    examples = ", ".join(dict.fromkeys(map(repr, paths[:2] + paths[-2:])))
+    message = (
+        "Each pattern in `learning_rate_multipliers` must match the path of a "
+        f"trainable variable. Paths here look like {examples}. "
+        f"Received: no match for {', '.join(map(repr, unmatched))}"
+    )
+    if not only_warn:
+        raise ValueError(message)
+    warnings.warn(message, stacklevel=2)

@@ -1,0 +1,1 @@
+"""One batch, from its gradients to the new weights. Start at `step.py`."""

@@ -1,0 +1,149 @@
+"""Another Keras optimizer as the updater."""
+
+from collections.abc import Container, Hashable
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+import keras
+
+from keras_clipada._backends import lists, ops
+from keras_clipada._backends.protocols.runner import Runner
+from keras_clipada._clipping.norms import Measured
+from keras_clipada._clipping.rule_traits import Receiver, Stride
+from keras_clipada._clipping.scaling import Clipping
+from keras_clipada._keras import internals
+from keras_clipada._keras.internals import dtype_of
+from keras_clipada._step.step import Update, Updater
+from keras_clipada._types import Dials, Gradients, Tensor, Variable
+
+# These are linear in a row's entries, or square them, and write by adding. So a row's
+# sum with zeros in its repeats gives the dense result, at the cost of those rows alone.
+_TAKE_ROWS = (keras.optimizers.SGD, keras.optimizers.Adagrad)
+# These take about the same steps when all gradients are multiplied by one number.
+_SCALE_FREE = tuple(
+    getattr(keras.optimizers, name)
+    for name in (
+        *("Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "Lamb", "Lion"),
+        *("Muon", "Nadam", "RMSprop", "ScheduleFreeAdamW"),
+    )
+    if hasattr(keras.optimizers, name)
+)
+
+
+@dataclass(frozen=True)
+class Inner:
+    """A built optimizer, with the groups of a `MultiOptimizer` taken as one.
+
+    `overwritten` has the positions of variables whose gradient is their next value.
+    """
+
+    optimizer: keras.optimizers.Optimizer
+    runner: Runner
+    overwritten: Container[int]
+
+    @cached_property
+    def variables(self) -> list[Variable]:
+        return internals.model_variables(self.optimizer)
+
+    @cached_property
+    def groups(self) -> list[keras.optimizers.Optimizer]:
+        """The optimizers that have variables to update."""
+        return [group for group in internals.groups(self.optimizer) if group.built]
+
+    @property
+    def steps(self) -> int:
+        """The number of batches in a window."""
+        return self.groups[0].gradient_accumulation_steps or 1
+
+    def batch_count(self) -> Variable:
+        return internals.batch_count(self.groups[0])
+
+    def count_batches(self, count: int) -> None:
+        for optimizer in dict.fromkeys([self.optimizer, *self.groups]):
+            ops.add(internals.batch_count(optimizer), count)
+
+    def gradient_sums(self) -> list[Variable]:
+        sums = {
+            id(variable): total
+            for group in self.groups
+            for variable, total in zip(
+                internals.model_variables(group),
+                internals.gradient_sums(group),
+                strict=True,
+            )
+        }
+        return [sums[id(variable)] for variable in self.variables]
+
+    def apply(self, gradients: Gradients, times: int = 1) -> None:
+        """Hand on `times` the unscaled `gradients`, as a training loop would."""
+        factor = times * (self.optimizer.loss_scale_factor or 1)
+
+        def scaled(position: int, gradient: Tensor) -> Tensor:
+            values = ops.split_rows(gradient)[0]
+            is_scaled = factor != 1 and position not in self.overwritten
+            return values * factor if is_scaled else values
+
+        values = [None if g is None else scaled(i, g) for i, g in enumerate(gradients)]
+        values = lists.cast(values, list(map(dtype_of, self.variables)))
+        ready = [
+            None if g is None or x is None else ops.with_values(g, x)
+            for g, x in zip(gradients, values, strict=True)
+        ]
+        self.runner.apply_inner(self.optimizer, ready, self.variables)
+
+
+@dataclass(frozen=True)
+class InnerUpdater(Updater):
+    """Calls the optimizer's whole `apply`: its rate, decay, EMA and constraints.
+
+    `updates` counts those that it has taken through the wrapper.
+    """
+
+    inner: Inner
+    updates: Variable
+
+    def keeps_rows(self) -> Container[int]:
+        return {
+            internals.index(self.inner.optimizer, variable)
+            for group in self.inner.groups
+            if type(group) in _TAKE_ROWS and self.inner.steps == 1
+            for variable in internals.model_variables(group)
+        }
+
+    def settings(self) -> Hashable:
+        return tuple(map(internals.settings, internals.family(self.inner.optimizer)))
+
+    def receiver(self, dials: Dials) -> Receiver:
+        inner = self.inner
+
+        def is_trained() -> Tensor:
+            return ops.read(inner.batch_count()) > ops.read(self.updates) * inner.steps
+
+        if all(isinstance(group, _SCALE_FREE) for group in inner.groups):
+            return Receiver(ceiling=1.0, is_trained=is_trained)
+        if sgds := [g for g in inner.groups if isinstance(g, keras.optimizers.SGD)]:
+            return Receiver(stride=Stride(lambda: _top_rate(sgds), inner.variables))
+        return Receiver()
+
+    def prepare(self, measured: Measured, clipping: Clipping, dials: Dials) -> Update:
+        inner = self.inner
+
+        def apply() -> None:
+            pairs = zip(measured.given, clipping.apply(measured.values), strict=True)
+            clipped = [
+                g if g is None or c is None else ops.with_values(g, c) for g, c in pairs
+            ]
+            if inner.steps > 1:
+                # The window's sums are empty now: the last batch stands for them all.
+                inner.count_batches(inner.steps - 1)
+            inner.apply(clipped, times=inner.steps)
+
+        return Update([apply], clipping.largest_square)
+
+
+def _top_rate(sgds: list[keras.optimizers.SGD]) -> Tensor:
+    """Return how far a gradient of norm 1 can move the weights, with its momentum."""
+    rates = [
+        ops.as_gradient(sgd.learning_rate) / max(1 - sgd.momentum, 1e-3) for sgd in sgds
+    ]
+    return reduce(ops.maximum, rates)

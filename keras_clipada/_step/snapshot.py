@@ -1,0 +1,115 @@
+"""A `Record` as plain numbers, fetched from the device in one transfer."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_clipada._backends import ops
+from keras_clipada._saving.variables import RUNS, STAMPS
+from keras_clipada._step.statistics import Record
+from keras_clipada._types import Tensor
+
+# A count travels as two digits in this base, each of which float32 holds exactly.
+_BASE = 2**16
+
+
+class Peak(NamedTuple):
+    """A norm, its batch, and the position of the variable with its largest part."""
+
+    norm: float = 0.0
+    step: int = -1
+    position: int = 0
+
+
+class Reading(NamedTuple):
+    """The counts are since the optimizer was made.
+
+    Attributes:
+        norm_sum: Since `restart_period`, like the next two.
+        longest_skip_run: The most updates in a row that were skipped.
+        skip_stamp: Marks the last update skipped for a NaN or an overflow, or is 0.
+        peak: The largest norm of the last batches, from one reading to the next.
+        variable_norms: Empty, unless the optimizer tracks them.
+    """
+
+    batches: int = 0
+    updates: int = 0
+    clipped_steps: int = 0
+    skipped_steps: int = 0
+    grad_norm: float = 0.0
+    level: float = math.inf
+    norm_sum: float = 0.0
+    longest_skip_run: int = 0
+    skip_stamp: int = 0
+    peak: Peak = Peak()
+    variable_norms: np.ndarray = np.empty(0, "float32")
+
+    @property
+    def stamped_step(self) -> int:
+        """The batch that `skip_stamp` marks, if that is a recent one."""
+        return self.batches - (self.batches - (self.skip_stamp - 1)) % STAMPS
+
+
+class Reader:
+    """Reads one record. It is made once, since its fetch may be compiled."""
+
+    def __init__(self, record: Record) -> None:
+        self._record, kept = record, record.counters
+        self._variable_norms = kept.variable_norms
+        counts = [
+            record.batch_count,
+            kept.updates,
+            kept.clipped_steps,
+            kept.skipped_steps,
+            kept.skip_note,
+            kept.peak_step,
+            kept.peak_variable,
+        ]
+        numbers = [kept.grad_norm, kept.level, kept.norm_sum, kept.peak_norm]
+        vectors = [] if kept.variable_norms is None else [kept.variable_norms]
+        self._fetch = ops.fetcher(_pack, counts, numbers, vectors)
+        self._cuts = np.cumsum([len(counts), len(counts), len(numbers)])
+
+    def is_for(self, record: Record) -> bool:
+        """Say whether it reads all of `record`, which can gain a variable at build."""
+        norms = record.counters.variable_norms
+        return record is self._record and norms is self._variable_norms
+
+    def restart_period(self) -> None:
+        kept = self._record.counters
+        for variable in (kept.skip_note, kept.norm_sum, kept.peak_norm):
+            variable.assign(0)
+
+    def read(self) -> Reading:
+        """Fetch the record, and let the next norm replace its peak."""
+        record, made = self._record, self._record.setting.made_level
+        high, low, scalars, variable_norms = np.split(self._fetch(), self._cuts)
+        whole = high.astype("int64") * _BASE + low.astype("int64")
+        batches, updates, clipped, skipped, note, peak_step, position = whole.tolist()
+        grad_norm, level, norm_sum, peak = scalars.tolist()
+        if peak > 0:
+            record.counters.peak_norm.assign(-peak)
+        # A fixed level is known exactly, and before the first update. One that was
+        # assigned is not in force until the step is compiled again.
+        if isinstance(made, float | None) and not record.setting.assigned:
+            level = math.inf if made is None else made
+        return Reading(
+            batches=batches,
+            updates=updates,
+            clipped_steps=clipped,
+            skipped_steps=skipped,
+            grad_norm=grad_norm,
+            level=level,
+            norm_sum=norm_sum,
+            longest_skip_run=note % RUNS,
+            skip_stamp=note // RUNS,
+            peak=Peak(abs(peak), peak_step, position),
+            variable_norms=variable_norms,
+        )
+
+
+def _pack(counts: list[Tensor], numbers: list[Tensor], vectors: list[Tensor]) -> Tensor:
+    whole = ops.stack(counts)
+    digits = [ops.cast(digit, "float32") for digit in (whole // _BASE, whole % _BASE)]
+    return ops.concatenate([*digits, ops.stack(numbers), *vectors])

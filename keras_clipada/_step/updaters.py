@@ -1,0 +1,178 @@
+"""The paper's rule as the updater: through `update_step`, or in a fused kernel."""
+
+import numbers
+from collections.abc import Callable, Container, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_clipada._backends import ops
+from keras_clipada._backends.protocols.fused import FusedUpdate
+from keras_clipada._backends.protocols.runner import Action, Runner
+from keras_clipada._clipping.norms import Measured
+from keras_clipada._clipping.rule_traits import Receiver, Stride
+from keras_clipada._clipping.scaling import Clipping
+from keras_clipada._keras import internals
+from keras_clipada._step.averages import average_weights
+from keras_clipada._step.rule_update import Descent, Shared
+from keras_clipada._step.step import Update, Updater
+from keras_clipada._step.weights import Decay
+from keras_clipada._types import Dials, Tensor
+
+# See `Update.parts`.
+_VARIABLES_A_PART = 50
+
+
+class _Prepared(NamedTuple):
+    measured: Measured
+    clipping: Clipping
+    shared: Shared
+    rate: Tensor
+    shrinkage: Tensor
+
+
+@dataclass(frozen=True)
+class RuleUpdater(Updater):
+    """Decays each variable, and calls the optimizer's `update_step` for it.
+
+    Attributes:
+        multipliers: Each variable's factor on the rate.
+        clips: Whether there is a level.
+        sparse: The positions of variables whose other rows a step leaves as they are.
+        is_overridden: Whether `update_step` is a subclass's own.
+    """
+
+    optimizer: keras.optimizers.Optimizer
+    descent: Descent
+    decay: Decay
+    multipliers: Sequence[float]
+    runner: Runner
+    clips: bool
+    sparse: Container[int]
+    is_overridden: bool
+
+    def keeps_rows(self) -> Container[int]:
+        return self.sparse
+
+    def settings(self) -> Hashable:
+        optimizer = self.optimizer
+        return self.decay, optimizer.ema_momentum, optimizer.ema_overwrite_frequency
+
+    def receiver(self, dials: Dials) -> Receiver:
+        rule, variables = self.descent.rule, self.descent.weights.variables
+        if rule.accumulator_mode is None or rule.eta == 0:
+            top = max(self.multipliers)
+            return Receiver(stride=Stride(lambda: _times(dials.rate, top), variables))
+        return Receiver(ceiling=max(rule.b0, 1.0))
+
+    def prepare(self, measured: Measured, clipping: Clipping, dials: Dials) -> Update:
+        descent, rate = self.descent, ops.cast(dials.rate, measured.dtype)
+        shrinkage = self.decay.shrinkage(dials, rate, measured.dtype)
+        shared = descent.prepare(measured.values, clipping, rate)
+        moves = self._moves(_Prepared(measured, clipping, shared, rate, shrinkage))
+        square = None
+        if not self.clips or descent.rule.accumulator_mode is not None:
+            square = clipping.largest_square * ops.maximum(shared.now.weight, 1.0)
+        for_host = [rate, shrinkage, shared.scale, shared.now.weight, shared.now.floor]
+        if not isinstance(shared.now.epsilon, float):
+            for_host.append(shared.now.epsilon)
+        return Update([*moves, lambda: descent.finish(shared)], square, for_host)
+
+    def end_batch(self) -> None:
+        if self.optimizer.use_ema:
+            average_weights(self.optimizer, self.runner)
+
+    def _moves(self, prepared: _Prepared) -> list[Action]:
+        count = len(self.multipliers)
+        # A subclass may carry a tensor from one call of `update_step` to the next.
+        size = count if self.is_overridden else _VARIABLES_A_PART
+        parts = (range(start, start + size) for start in range(0, count, size))
+        return [partial(self._move, prepared, part) for part in parts]
+
+    def _move(self, prepared: _Prepared, part: range) -> None:
+        measured, clipping, shared, rate, shrinkage = prepared
+        weights = self.descent.weights
+        chosen = [g if i in part else None for i, g in enumerate(measured.values)]
+        pairs = zip(measured.gradients, clipping.apply(chosen), strict=True)
+        with self.descent.updating(shared):
+            for index, (gradient, c) in enumerate(pairs):
+                if gradient is None or c is None:
+                    continue
+                multiplier = self.multipliers[index]
+                if self.decay.applies[index]:
+                    weights.shrink(index, _times(shrinkage, multiplier))
+                clipped = ops.with_values(gradient, c)
+                self.optimizer.update_step(
+                    clipped, weights.variables[index], _times(rate, multiplier)
+                )
+
+
+@dataclass(frozen=True)
+class FusedUpdater(RuleUpdater):
+    """Does the same in a backend's kernel, for any update that the kernel takes."""
+
+    kernel: Callable[[FusedUpdate], bool]
+
+    def _moves(self, prepared: _Prepared) -> list[Action]:
+        return [partial(self._move_all, prepared)]
+
+    def _move_all(self, prepared: _Prepared) -> None:
+        measured, clipping, shared, rate, shrinkage = prepared
+        rule, slots = self.descent.rule, self.descent.state.slots
+        update = FusedUpdate(
+            variables=self.descent.weights.variables,
+            clip=clipping.describe(measured.values),
+            momentums=[each.m for each in slots],
+            accumulators=[each.s for each in slots],
+            masters=[each.master for each in slots],
+            multipliers=self.multipliers,
+            decayed=self.decay.applies,
+            shrinkage=shrinkage,
+            rate=rate,
+            scale=shared.scale,
+            weight=shared.now.weight,
+            floor=shared.now.floor,
+            beta_1=rule.beta_1,
+            forget=rule.forget,
+            epsilon=shared.now.epsilon,
+            delayed=rule.delayed,
+            is_adam=rule.is_adam,
+        )
+        if not self.kernel(update):
+            self._move(prepared, range(len(slots)))
+
+
+def choose_updater(
+    optimizer: keras.optimizers.Optimizer,
+    descent: Descent,
+    runner: Runner,
+    *,
+    multipliers: Sequence[float],
+    clips: bool,
+    is_overridden: bool,
+) -> Updater:
+    """Return the fastest updater that does what the optimizer's `update_step` does."""
+    moves = decay_moves(optimizer)
+    strength = 0.0 if moves else optimizer.weight_decay or 0.0
+    applies = tuple(
+        bool(moves or strength) and internals.is_decayed(optimizer, variable)
+        for variable in descent.weights.variables
+    )
+    is_dense = is_overridden or optimizer.gradient_accumulation_steps
+    sparse = () if is_dense else descent.row_wise
+    decay = Decay(strength, applies)
+    parts = optimizer, descent, decay, multipliers, runner, clips, sparse, is_overridden
+    if is_overridden or ops.fused_kernel is None:
+        return RuleUpdater(*parts)
+    return FusedUpdater(*parts, ops.fused_kernel)
+
+
+def decay_moves(optimizer: keras.optimizers.Optimizer) -> bool:
+    """Say whether `weight_decay` is a variable or a tensor, to be read at each step."""
+    return not isinstance(optimizer.weight_decay, numbers.Real | None)
+
+
+def _times(x: Any, multiplier: float) -> Tensor:
+    return x if multiplier == 1 else x * multiplier

@@ -1,0 +1,46 @@
+"""The pretrained ALBERT of keras-hub (also known as keras-nlp)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_clipada._extras import require
+from keras_clipada.experiments._errors import InputError
+from keras_clipada.experiments.glue._batches import Split
+from keras_clipada.experiments.glue._data import Examples
+from keras_clipada.experiments.glue._tokens import Tokenizer
+
+
+def load_tokenizer(preset: str) -> Tokenizer:
+    """Return the tokenizer of a preset or a folder."""
+    models = require("keras_hub").models
+    return Tokenizer(_from_preset(models.AlbertTokenizer.from_preset, preset).proto)
+
+
+def tokenize(tokenizer: Tokenizer, examples: Examples, max_length: int) -> Split:
+    """Return the examples as token ids."""
+    rows = [tokenizer.encode(texts, max_length) for texts in examples.texts]
+    return Split(rows, np.array(examples.labels, "int32"), max_length)
+
+
+def load_classifier(preset: str, max_length: int) -> keras.Model:
+    """Return the pretrained encoder under a new two-class head without dropout."""
+    models = require("keras_hub").models
+    backbone = _from_preset(models.AlbertBackbone.from_preset, preset)
+    if max_length > backbone.max_sequence_length:
+        raise InputError(
+            f"--max-length must be at most {backbone.max_sequence_length} for "
+            f"{preset}. Received: {max_length}"
+        )
+    task = models.AlbertTextClassifier(backbone, num_classes=2, dropout=0.0)
+    # A plain model, because a keras-hub task's `fit` takes no generator.
+    return keras.Model(task.input, task.output)
+
+
+def _from_preset(load: Callable[[str], Any], preset: str) -> Any:
+    try:
+        return load(preset)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Could not load ALBERT from {preset!r}: {error}") from error

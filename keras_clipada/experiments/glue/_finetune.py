@@ -1,0 +1,68 @@
+"""Fine-tune ALBERT on a GLUE task, once for each optimizer and seed."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from keras_clipada.experiments.glue import _albert, _data, _results
+from keras_clipada.experiments.glue._settings import Settings
+from keras_clipada.experiments.glue._training import Trainer
+
+Train = Callable[[Trainer, int], tuple[Any, Any]]
+
+
+def finetune(
+    studies: list[Settings], seeds: list[int], out: Path, data_dir: Path | None
+) -> None:
+    """Do the runs that `out` lacks, and print the last score of each."""
+
+    def train(trainer: Trainer, seed: int) -> Any:
+        every = trainer.settings.validate_every
+        return trainer.train(seed, lambda last: {*range(every, last, every), last})
+
+    for run in runs(studies, seeds, out, data_dir, train):
+        last = run.curve[-1]
+        scores = {k: math.nan if last[k] is None else last[k] for k in _results.SCORES}
+        print(" ".join(f"{name}={x:.4f}" for name, x in scores.items()), flush=True)
+
+
+def runs(
+    studies: list[Settings],
+    seeds: list[int],
+    out: Path,
+    data_dir: Path | None,
+    train: Train,
+    **other_settings: Any,
+) -> Iterator[_results.Run]:
+    """Yield each run, from `out` or newly trained. Studies differ in optimizer only."""
+    common = studies[0]
+    examples = [_data.load(common.task, s, data_dir) for s in ("train", "validation")]
+    tokenizer = _albert.load_tokenizer(common.preset)
+    training, validation = (
+        _albert.tokenize(tokenizer, part, common.max_length) for part in examples
+    )
+    # Of the ids, so that runs on differently tokenized text do not mix either.
+    seen = [(split.rows, split.labels.tolist()) for split in (training, validation)]
+    other_settings["data"] = hashlib.sha256(json.dumps(seen).encode()).hexdigest()[:16]
+    described = [asdict(settings) | other_settings for settings in studies]
+    out.mkdir(parents=True, exist_ok=True)
+    for known in described:
+        _results.finished(known, out)  # Refuses other settings, before any training.
+    trainers = [Trainer(settings, (training, validation)) for settings in studies]
+
+    for seed in seeds:
+        for trainer, known in zip(trainers, described, strict=True):
+            title = f"{known['task']}, {known['optimizer']}, seed {seed}"
+            # The folder is read each time, since another job may be writing to it.
+            if run := _results.finished(known, out).get(seed):
+                print(f"{title}: finished earlier")
+            else:
+                _results.check_writable(out)
+                print(f"{title}: training")
+                new = _results.Run(known, seed, *train(trainer, seed))
+                run = _results.read(_results.write(new, out))
+            yield run

@@ -1,0 +1,1 @@
+"""The demo, and the paper's one-dimensional problems."""
