@@ -61,7 +61,7 @@ Operand: TypeAlias = Tensor | float
 Gradients: TypeAlias = list[Tensor | None]
 
 
-class Dials(NamedTuple):
+class StepScalars(NamedTuple):
     """The numbers that may differ from batch to batch, read before the compiled part.
 
     `decay` and `level` are None unless they come from a variable or a schedule, and

@@ -18,8 +18,8 @@ import numpy as np
 from keras_clipada._backends import ops
 from keras_clipada._clipping import bias
 from keras_clipada._clipping.auto_state import FIRST_NORMS, AutoState
-from keras_clipada._clipping.norms import Measured
-from keras_clipada._clipping.rule_traits import Receiver, Stride
+from keras_clipada._clipping.norms import GradientNorms
+from keras_clipada._clipping.rule_traits import RuleTraits, SgdStep
 from keras_clipada._types import ClipMode, Tensor
 
 _SLOWEST_PACE = 0.025
@@ -51,22 +51,22 @@ class Followed(NamedTuple):
 
 
 def follow(
-    state: AutoState, norm: Tensor, direction: Tensor, receiver: Receiver, dtype: str
+    state: AutoState, norm: Tensor, direction: Tensor, traits: RuleTraits, dtype: str
 ) -> Followed:
     """Take one norm into account. `direction` is a sample of the entries of g / |g|."""
     # This leaves room for the boost, and keeps 1 / norm a normal number.
     norm = ops.minimum(norm, float(np.finfo(dtype).max) / 1024)
     median, tracked = _track(state, norm)
-    if receiver.is_trained is not None:
-        tracked = _inherit(tracked, receiver.is_trained())
+    if traits.is_trained is not None:
+        tracked = _inherit(tracked, traits.is_trained())
     level = base_level(median) * ops.exp(tracked.boost)
     usual = ops.maximum(level, median)
 
     # Adam and AdaGrad remember the size of gradients for thousands of steps. If they
     # were given a phase of huge ones, they would stand still after it.
     gain = None
-    if receiver.ceiling is not None:
-        ceiling = ops.maximum(tracked.ceiling, receiver.ceiling)
+    if traits.ceiling is not None:
+        ceiling = ops.maximum(tracked.ceiling, traits.ceiling)
         gain = ceiling / ops.maximum(state.divisor(ops.minimum(level, median)), ceiling)
 
     evidence, is_biased = bias.weigh(
@@ -88,21 +88,21 @@ def base_level(median: Tensor) -> Tensor:
     return ops.maximum(median * _SHARE_OF_MEDIAN, 1.0)
 
 
-def shorten(level: Tensor, stride: Stride, mode: ClipMode, dtype: str) -> Tensor:
+def shorten(level: Tensor, sgd_step: SgdStep, mode: ClipMode, dtype: str) -> Tensor:
     """Lower a level, but not below 1, so that one step cannot wreck the weights.
 
     Without this, a long step raises the norm, which raises the level and the next step.
     """
-    rate = ops.cast(stride.rate(), dtype)
+    rate = ops.cast(sgd_step.rate(), dtype)
 
     def bounded() -> Tensor:
-        weights = Measured(stride.weights(), dtype).norms(mode).value
+        weights = GradientNorms(sgd_step.weights(), dtype).norms(mode).value
         longest = ops.maximum(_SAFE_SHARE * weights, _SAFE_STEP)
         return ops.minimum(level, ops.maximum(longest / rate, 1.0))
 
     # The weights' norm costs a pass, which most steps do not need.
     may_bind = (level > 1) & (rate * level > _SAFE_STEP)
-    return ops.cond(ops.some(may_bind), bounded, lambda: level)
+    return ops.cond(ops.any(may_bind), bounded, lambda: level)
 
 
 def _track(state: AutoState, norm: Tensor) -> tuple[Tensor, AutoState]:
@@ -118,7 +118,7 @@ def _track(state: AutoState, norm: Tensor) -> tuple[Tensor, AutoState]:
     after = median * ops.exp(ops.where(norm > median, pace, -pace))
 
     is_starting = t <= FIRST_NORMS
-    if ops.may_hold(ops.some(is_starting)):
+    if ops.may_hold(ops.any(is_starting)):
         # At the third norm, this is the median of three.
         first = _within(norm, state.recent[..., : FIRST_NORMS - 1])
         first = ops.where(t < FIRST_NORMS, 0.0, first)

@@ -34,15 +34,15 @@ def upgrade(
 ) -> Sequence[Tensor]:
     """Return the state in format 3.
 
-    `ceiling` is the receiver's. `merges` says that all rows follow the global norm.
+    `ceiling` is the rule's. `merges` says that all rows follow the global norm.
     """
     old, fall = _read(stored)
     level, gain, size = _last_clipping(old, fall, ceiling)
-    zero, seen = 0 * old.seen, ops.largest(old.seen)
+    zero, seen = 0 * old.seen, ops.max(old.seen)
     typical = ops.minimum(level, old.median)
     if merges:
         # One factor now serves all, so the variable that was cut most sets it.
-        cut = ops.largest(old.median / ops.maximum(typical, _TINY))
+        cut = ops.max(old.median / ops.maximum(typical, _TINY))
         level, median = map(_root_sum_of_squares, (level, old.median))
         typical = median / ops.maximum(cut, 1.0)
         recent = 0 * old.recent + median
@@ -54,7 +54,7 @@ def upgrade(
     new = old._replace(
         # These two keep the level and the factor. The rule then moves them slowly.
         boost=ops.log(ops.where(level > 0, level, base) / base),
-        ceiling=zero + ops.maximum(gain * ops.largest(typical), size),
+        ceiling=zero + ops.maximum(gain * ops.max(typical), size),
         # The test for bias starts again, since it samples other entries.
         evidence=Evidence(0 * old.evidence.drift, zero, zero, zero, zero, zero),
         mark=mark,
@@ -80,14 +80,14 @@ def _last_clipping(
     old: AutoState, fall: Tensor, ceiling: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the levels, the factor on the clipped gradient, and the ceiling."""
-    base, size = old.median, ops.maximum(ops.largest(old.ceiling), ceiling or 1.0)
+    base, size = old.median, ops.maximum(ops.max(old.ceiling), ceiling or 1.0)
     if ceiling is not None:
         lowered = base * ops.exp(-_FALL_POWER * ops.maximum(fall - _FREE_FALL, 0.0))
         base = ops.maximum(lowered, ops.minimum(base, size))
-    gain = size / ops.maximum(ops.largest(base), size)
+    gain = size / ops.maximum(ops.max(base), size)
     return base * ops.exp(old.boost), gain, size
 
 
 def _root_sum_of_squares(norms: Tensor) -> Tensor:
-    top = ops.maximum(ops.largest(norms), _TINY)
-    return top * ops.sqrt(ops.total((norms / top) ** 2))
+    top = ops.maximum(ops.max(norms), _TINY)
+    return top * ops.sqrt(ops.sum((norms / top) ** 2))

@@ -57,7 +57,7 @@ class AutoState(NamedTuple):
         """Return what to scale each row down from, given its typical clipped norm."""
         if not len(typical.shape):
             return typical
-        return ops.where(self.mark == APART, typical, ops.largest(typical))
+        return ops.where(self.mark == APART, typical, ops.max(typical))
 
 
 def unpack(stored: Sequence[Tensor]) -> AutoState:

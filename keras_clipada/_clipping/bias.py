@@ -55,8 +55,8 @@ def weigh(
     """
     keep = ops.minimum(t / (t + 2), 1 - 1 / _LONGEST_MEMORY)
     cut = ops.clip(levels - 1, 0.0, _LARGEST_CUT)
-    share = ops.row_totals(direction * direction)
-    lean = ops.row_totals(direction * old.drift)
+    share = ops.row_sums(direction * direction)
+    lean = ops.row_sums(direction * old.drift)
     far, reversals = keep * old.far, keep * old.reversals - _MOST_REVERSALS
     far = ops.where(size > 1, far - 1 / _FAR, far)
     new = Evidence(
@@ -68,5 +68,5 @@ def weigh(
         reversals=ops.where(lean * old.lean < 0, reversals + 1, reversals),
     )
     bar = _THRESHOLD * (new.chance + _PRIOR_CUTS * new.mass)
-    adds_up = ops.row_totals(new.drift * new.drift) > bar
+    adds_up = ops.row_sums(new.drift * new.drift) > bar
     return new, adds_up & (ops.maximum(new.far, new.reversals) < 0)

@@ -30,7 +30,7 @@ class Assigned(NamedTuple):
 
 
 @dataclass
-class Setting:
+class ClipConfig:
     """What was assigned is kept beside what was made, and is saved beside it.
 
     The constructor's level alone decides which variables the optimizer has.
@@ -39,12 +39,12 @@ class Setting:
     clips the global norm, but has the variables of `"variable"` mode, as its files do.
     """
 
-    made_level: ClipLevel
+    constructor_level: ClipLevel
     given_mode: ClipMode | None
     assigned: Assigned | None = None
 
     @property
-    def made_mode(self) -> ClipMode:
+    def constructor_mode(self) -> ClipMode:
         return self.given_mode or "global"
 
     @property
@@ -54,13 +54,13 @@ class Setting:
     @property
     def level(self) -> ClipLevel:
         if self.assigned is None:
-            return self.made_level
+            return self.constructor_level
         return self.assigned.level or None
 
     @property
     def mode(self) -> ClipMode:
         if self.assigned is None:
-            return self.made_mode
+            return self.constructor_mode
         return KERAS_CLIPPING[self.assigned.form]
 
     def read(self, form: str) -> float | None:
@@ -95,15 +95,15 @@ class Setting:
 
 
 class KerasClipping:
-    """`clipnorm`, `global_clipnorm` or `clipvalue`, as a view of the `Setting`."""
+    """`clipnorm`, `global_clipnorm` or `clipvalue`, as a view of the `ClipConfig`."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._form = name
 
     def __get__(self, optimizer: Any, owner: type) -> Any:
-        return self if optimizer is None else optimizer._setting.read(self._form)
+        return self if optimizer is None else optimizer._clip_config.read(self._form)
 
     def __set__(self, optimizer: Any, value: Any) -> None:
         # Keras' constructor writes None before there is a setting.
-        if hasattr(optimizer, "_setting"):
-            optimizer._setting.assign(self._form, value)
+        if hasattr(optimizer, "_clip_config"):
+            optimizer._clip_config.assign(self._form, value)

@@ -15,11 +15,11 @@ from keras_clipada._clipping.levels import (
     QuantileClipLevel,
     RelativeClipLevel,
 )
-from keras_clipada._clipping.norms import Measured
+from keras_clipada._clipping.norms import GradientNorms
 from keras_clipada._clipping.plans import Clipper, Plan, combined
-from keras_clipada._clipping.rule_traits import Receiver
+from keras_clipada._clipping.rule_traits import RuleTraits
 from keras_clipada._clipping.sample import Sample
-from keras_clipada._clipping.scaling import NormClipping, TrackedClipping
+from keras_clipada._clipping.scaling import NormScaling, QuantileScaling
 from keras_clipada._types import ClipMode, Shape, Tensor, Variable
 
 ClipLevel: TypeAlias = (
@@ -60,14 +60,14 @@ class QuantileClipper(Clipper):
         return _for_each_norm(quantile.SHAPES, self.mode, self.variable_count)
 
     def plan(
-        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
+        self, measured: GradientNorms, state: Sequence[Tensor], traits: RuleTraits
     ) -> Plan:
         norms = measured.norms(self.mode)
         levels, after = quantile.follow(
             state, norms.value, self.level.quantile, self.level.factor
         )
-        clipping = TrackedClipping(norms, levels)
-        return Plan(clipping, measured.is_finite, combined(levels), after)
+        scaling = QuantileScaling(norms, levels)
+        return Plan(scaling, measured.is_finite, combined(levels), after)
 
 
 class AutoClipper(Clipper):
@@ -84,36 +84,36 @@ class AutoClipper(Clipper):
         return self._shapes
 
     def plan(
-        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
+        self, measured: GradientNorms, state: Sequence[Tensor], traits: RuleTraits
     ) -> Plan:
         norms, dtype = measured.norms(self._mode), measured.dtype
         direction = self._sample.direction(measured.gradients, norms)
-        if measured.is_hopeful:
+        if measured.assume_no_overflow:
             stored = state
-            is_old = ops.some(auto_migration.is_old(state, self._merges))
-            holds = measured.all_fit & ~is_old
+            is_old = ops.any(auto_migration.is_old(state, self._merges))
+            holds = measured.has_finite_squares & ~is_old
         else:
-            stored = auto_migration.upgrade(state, receiver.ceiling, self._merges)
+            stored = auto_migration.upgrade(state, traits.ceiling, self._merges)
             holds = None
         before = auto_state.unpack(stored)
         norm = norms.value + 0 * before.seen if self._merges else norms.value
-        followed = auto.follow(before, norm, direction, receiver, dtype)
+        followed = auto.follow(before, norm, direction, traits, dtype)
 
         def for_norms(rows: Tensor) -> Tensor:
             return rows[0] if self._merges else rows
 
         def to_store(after: auto_state.AutoState) -> list[Tensor]:
             is_zero, packed = norm == 0, auto_state.pack(after)
-            if not ops.may_hold(ops.some(is_zero)):
+            if not ops.may_hold(ops.any(is_zero)):
                 return packed
             return auto_state.choose(is_zero, stored, packed)
 
         level = for_norms(followed.level)
         gain = None if followed.gain is None else for_norms(followed.gain)
-        if receiver.stride is not None:
-            level = auto.shorten(level, receiver.stride, self._mode, dtype)
+        if traits.sgd_step is not None:
+            level = auto.shorten(level, traits.sgd_step, self._mode, dtype)
         return Plan(
-            NormClipping(norms, level, gain),
+            NormScaling(norms, level, gain),
             measured.is_finite,
             combined(level),
             to_store(followed.after),

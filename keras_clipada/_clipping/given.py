@@ -7,26 +7,26 @@ from dataclasses import dataclass
 from keras_clipada._backends import lists, ops
 from keras_clipada._clipping import units
 from keras_clipada._clipping.levels import RelativeClipLevel
-from keras_clipada._clipping.norms import Measured
+from keras_clipada._clipping.norms import GradientNorms
 from keras_clipada._clipping.plans import Clipper, Plan, combined
-from keras_clipada._clipping.rule_traits import Receiver
+from keras_clipada._clipping.rule_traits import RuleTraits
 from keras_clipada._clipping.scaling import (
-    BoundedClipping,
-    Clipping,
-    CoordinateClipping,
-    NoClipping,
-    NormClipping,
-    UnitClipping,
+    BoundedScaling,
+    CoordinateScaling,
+    NormScaling,
+    NoScaling,
+    Scaling,
+    UnitScaling,
 )
 from keras_clipada._types import ClipMode, Operand, Tensor, Variable
 
 
 class Unclipped(Clipper):
     def plan(
-        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
+        self, measured: GradientNorms, state: Sequence[Tensor], traits: RuleTraits
     ) -> Plan:
         level = ops.cast(math.inf, measured.dtype)
-        return Plan(NoClipping(measured.whole, level), measured.is_finite, level)
+        return Plan(NoScaling(measured.whole, level), measured.is_finite, level)
 
 
 @dataclass(frozen=True)
@@ -38,25 +38,25 @@ class GivenClipper(Clipper):
     variables: Sequence[Variable]
 
     def plan(
-        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
+        self, measured: GradientNorms, state: Sequence[Tensor], traits: RuleTraits
     ) -> Plan:
         level = ops.cast(self.level, measured.dtype)
         if not isinstance(self.level, float):
             # Nothing has checked this one, and below 0 it would reverse the step.
             level = ops.where(level > 0, level, 0.0)
-        clipping: Clipping
+        scaling: Scaling
         if self.mode == "coordinate":
             bound = self.level if isinstance(self.level, float) else level
-            clipping = CoordinateClipping(measured, bound)
+            scaling = CoordinateScaling(measured, bound)
         else:
-            clipping = _by_norm(measured, self.mode, level)
+            scaling = _by_norm(measured, self.mode, level)
 
         def overall() -> Tensor:
             pairs = zip(self.variables, measured.values, strict=True)
             shapes = [tuple(v.shape) for v, g in pairs if g is not None]
             return level * math.sqrt(units.norm_count(shapes, self.mode))
 
-        return Plan(clipping, measured.is_finite, level, overall=overall)
+        return Plan(scaling, measured.is_finite, level, overall=overall)
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class RelativeClipper(Clipper):
     variables: Sequence[Variable]
 
     def plan(
-        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
+        self, measured: GradientNorms, state: Sequence[Tensor], traits: RuleTraits
     ) -> Plan:
         dtype = measured.dtype
         pairs = list(zip(self.variables, measured.gradients, strict=True))
@@ -74,19 +74,19 @@ class RelativeClipper(Clipper):
         weights = lists.cast(stored, [dtype] * len(stored))
         if self.mode == "coordinate":
             bounds = [None if w is None else self._level(abs(w)) for w in weights]
-            overall = ops.sqrt(ops.total(lists.sums_of_squares(bounds, dtype)))
+            overall = ops.sqrt(ops.sum(lists.sums_of_squares(bounds, dtype)))
             for index, (variable, g) in enumerate(pairs):
                 if g is not None and (rows := ops.split_rows(g)[1]) is not None:
                     w = ops.cast(ops.read(variable, rows), dtype)
                     bounds[index] = self._level(abs(w))
-            clipping = BoundedClipping(measured, overall, bounds)
-            return Plan(clipping, measured.is_finite, overall)
+            scaling = BoundedScaling(measured, overall, bounds)
+            return Plan(scaling, measured.is_finite, overall)
         if self.mode == "unit":
             squares = units.join(units.squares(weights))
         else:
             squares = lists.sums_of_squares(weights, dtype)
         if self.mode == "global":
-            squares = ops.total(squares)
+            squares = ops.sum(squares)
         levels = self._level(ops.sqrt(squares))
         by_norm = _by_norm(measured, self.mode, levels)
         return Plan(by_norm, measured.is_finite, combined(levels))
@@ -95,7 +95,7 @@ class RelativeClipper(Clipper):
         return self.level.ratio * ops.maximum(norm, self.level.floor)
 
 
-def _by_norm(measured: Measured, mode: ClipMode, level: Tensor) -> Clipping:
+def _by_norm(measured: GradientNorms, mode: ClipMode, level: Tensor) -> Scaling:
     if mode == "unit":
-        return UnitClipping(measured, level)
-    return NormClipping(measured.norms(mode), level)
+        return UnitScaling(measured, level)
+    return NormScaling(measured.norms(mode), level)

@@ -17,74 +17,80 @@ SHRINK = {"float32": 2.0**-80, "float64": 2.0**-560}
 
 @dataclass(frozen=True)
 class Norms:
-    """One norm for all variables, or a vector of norms, multiplied by `unit`.
+    """One norm for all variables, or a vector of norms, multiplied by `scale`.
 
-    `unit` is 1 unless the norm's square overflows. `parts` has the norm of every
-    variable, or else that vector, in the same unit.
+    `scale` is 1 unless the norm's square overflows. `parts` has the norm of every
+    variable, or else that vector, at the same scale.
     """
 
     scaled: Tensor
     parts: Tensor
-    unit: Tensor
+    scale: Tensor
     dtype: str
 
     @cached_property
     def value(self) -> Tensor:
         """The norm itself, or the largest float if it is larger than that."""
-        return ops.minimum(self.scaled / self.unit, float(np.finfo(self.dtype).max))
+        return ops.minimum(self.scaled / self.scale, float(np.finfo(self.dtype).max))
 
 
-class Measured:
+class GradientNorms:
     """The gradients of an update with their norms: the one pass that clipping costs.
 
     Attributes:
         given: The gradients as they came.
-        gradients: The same, with None at the positions `left_out` of the norms.
+        gradients: The same, with None at the positions that are `overwritten`.
         values: Their entries, without the row numbers of a sparse one, in `dtype`.
-        all_fit: Whether the sum of all squares is finite.
+        has_finite_squares: Whether the sum of all squares is finite.
 
     `by_unit` says that `each_unit` will be read, so that one pass serves it too.
     `shrink` comes from `shrink_factor`. Without it, a norm whose square overflows is
-    infinite, so the result is exact only if `all_fit`.
+    infinite, so the result is exact only if `has_finite_squares`.
     """
 
     def __init__(
         self,
         given: Gradients,
         dtype: str,
-        left_out: Container[int] = (),
+        overwritten: Container[int] = (),
         by_unit: bool = False,
         shrink: Tensor | None = None,
     ) -> None:
         self.dtype = dtype
         self.given = given
-        self.gradients = [None if i in left_out else g for i, g in enumerate(given)]
+        self.gradients = [None if i in overwritten else g for i, g in enumerate(given)]
         entries = [None if g is None else ops.split_rows(g)[0] for g in self.gradients]
         self.values = lists.cast(entries, [dtype] * len(entries))
         if by_unit:
-            self._plain = units.totals(self._unit_squares, dtype)
+            self._plain = units.sums(self._unit_squares, dtype)
         else:
             self._plain = lists.sums_of_squares(self.values, dtype)
-        self.all_fit = ops.isfinite(ops.total(self._plain))
+        self.has_finite_squares = ops.isfinite(ops.sum(self._plain))
         self._shrink = shrink
         self._shrunk = self._after_overflow(
             self._plain, lambda by: lists.sums_of_squares(self.values, dtype, by)
         )
 
     @property
-    def is_hopeful(self) -> bool:
+    def assume_no_overflow(self) -> bool:
         """Whether the step will be worked out again, if what it assumes is false."""
         return self._shrink is None
 
     @property
     def is_finite(self) -> Tensor:
-        return self.all_fit if self.is_hopeful else ops.isfinite(self.whole.scaled)
+        return (
+            self.has_finite_squares
+            if self.assume_no_overflow
+            else ops.isfinite(self.whole.scaled)
+        )
 
     @cached_property
     def whole(self) -> Norms:
         """The global norm. It is finite exactly when every entry is."""
-        squares, unit = self._choose(self._plain, self._shrunk, lambda: self.all_fit)
-        return Norms(ops.sqrt(ops.total(squares)), ops.sqrt(squares), unit, self.dtype)
+        squares, scale = self._choose(
+            self._plain, self._shrunk, lambda: self.has_finite_squares
+        )
+        return Norms(ops.sqrt(ops.sum(squares)), ops.sqrt(squares), scale, self.dtype)
 
     @cached_property
     def each(self) -> Norms:
@@ -118,21 +124,25 @@ class Measured:
         """Return `squares` of the shrunk gradients, or `plain` if that is enough."""
         if (shrink := self._shrink) is None:
             return plain
-        return ops.cond(~self.all_fit, lambda: squares(shrink), lambda: plain)
+        return ops.cond(
+            ~self.has_finite_squares, lambda: squares(shrink), lambda: plain
+        )
 
     def _vector(self, plain: Tensor, shrunk: Tensor) -> Norms:
-        squares, unit = self._choose(plain, shrunk, lambda: ops.isfinite(plain))
+        squares, scale = self._choose(plain, shrunk, lambda: ops.isfinite(plain))
         norms = ops.sqrt(squares)
-        return Norms(norms, norms, unit, self.dtype)
+        return Norms(norms, norms, scale, self.dtype)
 
     def _choose(
-        self, plain: Tensor, shrunk: Tensor, find_fits: Callable[[], Tensor]
+        self, plain: Tensor, shrunk: Tensor, find_finite: Callable[[], Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """Return the squares to use, and their unit."""
+        """Return the squares to use, and their scale."""
         if self._shrink is None:
             return plain, self._one
-        fits = find_fits()
-        return ops.where(fits, plain, shrunk), ops.where(fits, self._one, self._shrink)
+        is_finite = find_finite()
+        return ops.where(is_finite, plain, shrunk), ops.where(
+            is_finite, self._one, self._shrink
+        )
 
     @cached_property
     def _one(self) -> Tensor:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from keras_clipada._backends import ops
-from keras_clipada._clipping.norms import Measured
-from keras_clipada._clipping.rule_traits import Receiver
-from keras_clipada._clipping.scaling import Clipping
+from keras_clipada._clipping.norms import GradientNorms
+from keras_clipada._clipping.rule_traits import RuleTraits
+from keras_clipada._clipping.scaling import Scaling
 from keras_clipada._types import Shape, Tensor
 
 
@@ -20,11 +20,11 @@ class Plan:
         next_state: Stored only if the update is taken, or skipped as a finite spike.
         overall: Gives the global norm that `skip_above` multiplies, if not `level`.
         after_spike: Gives the state after a skipped spike, if not `next_state`.
-        holds: What a hopeful step assumes, if that is more than `Measured.all_fit`.
+        holds: What a first try assumes, if that is more than finite squares.
     """
 
-    clipping: Clipping
-    is_sound: Tensor
+    scaling: Scaling
+    is_finite: Tensor
     level: Tensor
     next_state: Sequence[Tensor] = ()
     overall: Callable[[], Tensor] | None = None
@@ -40,10 +40,10 @@ class Clipper(Protocol):
         return []
 
     def plan(
-        self, measured: Measured, state: Sequence[Tensor], receiver: Receiver
+        self, measured: GradientNorms, state: Sequence[Tensor], traits: RuleTraits
     ) -> Plan: ...
 
 
 def combined(levels: Tensor) -> Tensor:
     """Return the global norm that a level, or a vector of levels, allows."""
-    return ops.sqrt(ops.total(levels**2)) if len(levels.shape) else levels
+    return ops.sqrt(ops.sum(levels**2)) if len(levels.shape) else levels

@@ -8,7 +8,7 @@ from keras_clipada._backends import ops
 from keras_clipada._types import Gradients, Tensor, Variable
 
 
-class Stride(NamedTuple):
+class SgdStep(NamedTuple):
     """A rule that moves `variables` by `rate` times the gradient, as SGD does."""
 
     rate: Callable[[], Any]
@@ -19,7 +19,7 @@ class Stride(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Receiver:
+class RuleTraits:
     """The functions are called only by a clipper that needs them.
 
     Attributes:
@@ -30,4 +30,4 @@ class Receiver:
 
     ceiling: float | None = None
     is_trained: Callable[[], Tensor] | None = None
-    stride: Stride | None = None
+    sgd_step: SgdStep | None = None

@@ -33,7 +33,7 @@ class Sample:
         entries = ops.pick(picked, tuple(picked.shape), layout)
         entries = ops.reshape(entries, (*norms.scaled.shape, SIZE))
         scaled = norms.scaled[..., None]
-        return ops.where(scaled > 0, entries * norms.unit[..., None] / scaled, 0.0)
+        return ops.where(scaled > 0, entries * norms.scale[..., None] / scaled, 0.0)
 
 
 @lru_cache(maxsize=16)

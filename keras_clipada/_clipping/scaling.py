@@ -5,13 +5,13 @@ from functools import cached_property
 from typing import Protocol
 
 from keras_clipada._backends import lists, ops
-from keras_clipada._backends.protocols.fused import Clip
+from keras_clipada._backends.protocols.fused import KernelScaling
 from keras_clipada._clipping import units
-from keras_clipada._clipping.norms import Measured, Norms
+from keras_clipada._clipping.norms import GradientNorms, Norms
 from keras_clipada._types import Gradients, Operand, Tensor
 
 
-class Clipping(Protocol):
+class Scaling(Protocol):
     """The way from g to the clipped gradient c, with what is known of c."""
 
     # Whether c differs from g, and a bound on the square of any entry of c.
@@ -29,12 +29,12 @@ class Clipping(Protocol):
     def apply(self, values: Gradients) -> Gradients:
         """Return c. To clip only some variables, give None for the others."""
 
-    def describe(self, values: Gradients) -> Clip:
+    def describe(self, values: Gradients) -> KernelScaling:
         """Say how a fused kernel can work out c as it goes."""
 
 
-class _Factors:
-    """min(1, level / |g|) for each norm, as `unit * factor`.
+class _ByNorm:
+    """min(1, level / |g|) for each norm, as `scale * factor`.
 
     It takes two multiplications because `level / |g|` can underflow. A `gain`
     multiplies the result, at no cost.
@@ -42,71 +42,71 @@ class _Factors:
 
     def __init__(self, norms: Norms, level: Tensor, gain: Tensor | None = None) -> None:
         self._level, self.gain = level, gain
-        self._exceeds = norms.scaled > level * norms.unit
-        self.unit = norms.unit
-        self.factor = ops.where(self._exceeds, level / norms.scaled, 1 / norms.unit)
+        self._exceeds = norms.scaled > level * norms.scale
+        self.scale = norms.scale
+        self.factor = ops.where(self._exceeds, level / norms.scaled, 1 / norms.scale)
         if gain is not None:
             self.factor = self.factor * gain
         self._squares = (norms.parts * self.factor) ** 2
-        self.largest_square = ops.total(self._squares)
-        self.clipped = ops.some(self._counted())
+        self.largest_square = ops.sum(self._squares)
+        self.clipped = ops.any(self._counted())
 
     def _counted(self) -> Tensor:
         """Say which of the norms count as clipped."""
         return self._exceeds
 
 
-class NormClipping(_Factors):
+class NormScaling(_ByNorm):
     """clip(g, level) = min(1, level / |g|) * g, for the model or each variable."""
 
     def __init__(self, norms: Norms, level: Tensor, gain: Tensor | None = None) -> None:
         super().__init__(norms, level, gain)
         self.squares = self._squares
-        self.for_host = [self.unit, self.factor]
-        self._times_unit, self._times_factor = map(lists.multiplier, self.for_host)
+        self.for_host = [self.scale, self.factor]
+        self._times_scale, self._times_factor = map(lists.multiplier, self.for_host)
 
     def apply(self, values: Gradients) -> Gradients:
-        return self._times_factor(self._times_unit(values))
+        return self._times_factor(self._times_scale(values))
 
-    def describe(self, values: Gradients) -> Clip:
-        return Clip(self._times_unit(values), self.factor)
+    def describe(self, values: Gradients) -> KernelScaling:
+        return KernelScaling(self._times_scale(values), self.factor)
 
 
-class NoClipping(NormClipping):
+class NoScaling(NormScaling):
     """An infinite level, which needs no pass over the gradients."""
 
     def apply(self, values: Gradients) -> Gradients:
         return values
 
 
-class TrackedClipping(NormClipping):
+class QuantileScaling(NormScaling):
     """For a quantile of the norms. While it is 0, it only observes them."""
 
     def _counted(self) -> Tensor:
         return self._exceeds & (self._level > 0)
 
 
-class UnitClipping(_Factors):
+class UnitScaling(_ByNorm):
     """clip(g, level) for each unit alone."""
 
-    def __init__(self, measured: Measured, level: Tensor) -> None:
+    def __init__(self, measured: GradientNorms, level: Tensor) -> None:
         super().__init__(measured.each_unit, level)
         self._measured = measured
-        self.for_host = [self.unit]
-        self._units, self._factors = map(self._split, (self.unit, self.factor))
+        self.for_host = [self.scale]
+        self._scales, self._factors = map(self._split, (self.scale, self.factor))
 
     @cached_property
     def squares(self) -> Tensor:
-        return units.totals(self._split(self._squares), self._measured.dtype)
+        return units.sums(self._split(self._squares), self._measured.dtype)
 
     def apply(self, values: Gradients) -> Gradients:
         clip = self.describe(values)
         return _times(clip.gradients, self._factors) if clip.factor else clip.gradients
 
-    def describe(self, values: Gradients) -> Clip:
-        if ops.needs_multiplying(self.unit):
-            values = _times(values, self._units)
-        return Clip(
+    def describe(self, values: Gradients) -> KernelScaling:
+        if ops.needs_multiplying(self.scale):
+            values = _times(values, self._scales)
+        return KernelScaling(
             values, self._factors if ops.needs_multiplying(self.factor) else None
         )
 
@@ -117,10 +117,10 @@ class UnitClipping(_Factors):
         )
 
 
-class CoordinateClipping:
+class CoordinateScaling:
     """clip(g, level) for each entry alone."""
 
-    def __init__(self, measured: Measured, level: Operand) -> None:
+    def __init__(self, measured: GradientNorms, level: Operand) -> None:
         self._measured, self._level = measured, level
         self.gain: Tensor | None = None
         self.for_host = [] if isinstance(level, float) else [level]
@@ -136,17 +136,19 @@ class CoordinateClipping:
     def apply(self, values: Gradients) -> Gradients:
         return lists.clip(values, self._level)
 
-    def describe(self, values: Gradients) -> Clip:
-        return Clip(values, bound=self._level)
+    def describe(self, values: Gradients) -> KernelScaling:
+        return KernelScaling(values, bound=self._level)
 
     def _exceeds(self) -> Tensor:
         return lists.exceeds(self._measured.values, self._level)
 
 
-class BoundedClipping(CoordinateClipping):
+class BoundedScaling(CoordinateScaling):
     """Each entry has its own level in `bounds`, which is at most `level`."""
 
-    def __init__(self, measured: Measured, level: Tensor, bounds: Gradients) -> None:
+    def __init__(
+        self, measured: GradientNorms, level: Tensor, bounds: Gradients
+    ) -> None:
         self._bounds = bounds
         super().__init__(measured, level)
 
@@ -156,15 +158,15 @@ class BoundedClipping(CoordinateClipping):
             None if g is None or b is None else ops.clip(g, -b, b) for g, b in pairs
         ]
 
-    def describe(self, values: Gradients) -> Clip:
-        return Clip(self.apply(values))
+    def describe(self, values: Gradients) -> KernelScaling:
+        return KernelScaling(self.apply(values))
 
     def _exceeds(self) -> Tensor:
         pairs = zip(self._measured.values, self._bounds, strict=True)
         each = [
-            ops.some(abs(g) > b) for g, b in pairs if g is not None and b is not None
+            ops.any(abs(g) > b) for g, b in pairs if g is not None and b is not None
         ]
-        return ops.some(ops.stack(each))
+        return ops.any(ops.stack(each))
 
 
 def _times(values: Gradients, factors: Sequence[Tensor | None]) -> Gradients:

@@ -48,8 +48,8 @@ def split(joined: Tensor, values: Gradients) -> Gradients:
     ]
 
 
-def totals(parts: Gradients, dtype: str) -> Tensor:
+def sums(parts: Gradients, dtype: str) -> Tensor:
     """Return a vector of each variable's sum over its units."""
     zero = ops.cast(0.0, dtype)
     # Without `abs`, XLA turns this sum of sums into a second pass over the gradient.
-    return ops.stack([zero if p is None else ops.total(abs(p)) for p in parts])
+    return ops.stack([zero if p is None else ops.sum(abs(p)) for p in parts])

@@ -113,13 +113,13 @@ def is_decayed(optimizer: Optimizer, variable: Variable) -> bool:
 
 def forget_variable(optimizer: Optimizer, variable: Any) -> None:
     """Take a variable out of the state of an optimizer, and of any that it holds."""
-    for member in family(optimizer):
+    for member in with_nested(optimizer):
         member._tracker.untrack(variable)
 
 
 def keep_decay_last(optimizer: Optimizer) -> None:
     """Put a `weight_decay` variable last in the state, whenever it was assigned."""
-    for member in family(optimizer):
+    for member in with_nested(optimizer):
         if isinstance(decay := vars(member).get("weight_decay"), keras.Variable):
             member._tracker.untrack(decay)
             member._tracker.track(decay)
@@ -157,7 +157,7 @@ def groups(optimizer: Optimizer) -> list[Optimizer]:
     return list(getattr(optimizer, "optimizers", [optimizer]))
 
 
-def family(optimizer: Optimizer) -> list[Optimizer]:
+def with_nested(optimizer: Optimizer) -> list[Optimizer]:
     """Return an optimizer and all that it holds, as a group or in a wrapper's way."""
     found = [optimizer]
     for parent in found:
@@ -171,7 +171,7 @@ def family(optimizer: Optimizer) -> list[Optimizer]:
     return found
 
 
-def settings(optimizer: Optimizer) -> Hashable:
+def compile_key(optimizer: Optimizer) -> Hashable:
     """Return the Python values that a trace of the optimizer's `apply` has in it."""
     plain = [
         (name, value)

@@ -105,7 +105,7 @@ class WrappingOptimizer(keras.optimizers.Optimizer):
     @property
     def variables(self) -> list[keras.Variable]:
         """The wrapper's variables, then the inner optimizer's."""
-        members = internals.family(self.inner_optimizer)
+        members = internals.with_nested(self.inner_optimizer)
         inners = [v for member in members for v in member.variables]
         # Keras counts a decay that was assigned through the wrapper as the wrapper's.
         own = [v for v in self._variables if v is not self.weight_decay]

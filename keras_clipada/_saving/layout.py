@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_clipada._clipping.clip_config import Setting
+from keras_clipada._clipping.clip_config import ClipConfig
 from keras_clipada._clipping.levels import QuantileClipLevel
 from keras_clipada._keras import internals
 from keras_clipada._keras.hooks import StoreView
@@ -54,9 +54,9 @@ class Layout(NamedTuple):
 
 
 def own_layout(
-    optimizer: keras.optimizers.Optimizer, setting: Setting, rule: Rule
+    optimizer: keras.optimizers.Optimizer, clip_config: ClipConfig, rule: Rule
 ) -> Layout:
-    level, mode = setting.made_level, setting.state_mode
+    level, mode = clip_config.constructor_level, clip_config.state_mode
     squares = "sums" if rule.beta_2 is None else "means"
     parts = {
         "level variable": isinstance(level, keras.Variable),

@@ -20,7 +20,7 @@ _BY_WEIGHT, _BY_POSITION = "multipliers_by_weight", "multipliers_by_position"
 
 
 @dataclass
-class Factors:
+class RateMultipliers:
     """An optimizer's factors.
 
     Attributes:
@@ -55,7 +55,7 @@ class Factors:
         return {key: factors for key, factors in config.items() if factors}
 
     @classmethod
-    def load(cls, config: dict[str, Any]) -> "Factors":
+    def load(cls, config: dict[str, Any]) -> "RateMultipliers":
         """Take what `save` returned out of `config`."""
         weights, saved = callers.weights_in_transit(), config.pop(_BY_WEIGHT, ())
         pairs = zip(map(id, weights), saved, strict=True)

@@ -25,7 +25,7 @@ RUNS, STAMPS = 2**12, 2**18
 
 
 class Counters:
-    """What `Record` keeps. All but `variable_norms` exist before the build.
+    """What `Statistics` keeps. All but `variable_norms` exist before the build.
 
     Since no variable can be added, three of them say two things each.
 

@@ -1,4 +1,4 @@
-"""Gradient accumulation: each kind of `Window`."""
+"""Gradient accumulation: each kind of `Accumulation`."""
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ def single_batch(batch: Gradients, when_full: Callable[[Gradients], None]) -> No
 
 
 @dataclass(frozen=True)
-class OwnWindow:
+class OwnAccumulation:
     """Adds up the mean of `steps` batches in the optimizer's own variables."""
 
     steps: int
@@ -49,7 +49,7 @@ class OwnWindow:
 
 
 @dataclass(frozen=True)
-class InnerWindow:
+class InnerAccumulation:
     """Leaves all batches of a window but the last to an inner optimizer.
 
     It adds them up as it always does, so it can be wrapped in the middle of a window.
@@ -106,7 +106,7 @@ def _hand_on(
         when_full([None if g is None and i not in late else x for i, (g, x) in pairs])
 
     unsure = {
-        i: ops.some(mean != 0)
+        i: ops.any(mean != 0)
         for i, (g, mean) in enumerate(zip(last, means, strict=True))
         if g is None and mean is not None and i not in overwritten
     }
@@ -116,5 +116,5 @@ def _hand_on(
     if ops.is_concrete(had_some):
         answers = zip(unsure, keras.ops.convert_to_numpy(had_some), strict=True)
         return including({i for i, answer in answers if answer})
-    runner.when(ops.some(had_some), partial(including, unsure))
-    runner.when(~ops.some(had_some), partial(including, ()))
+    runner.when(ops.any(had_some), partial(including, unsure))
+    runner.when(~ops.any(had_some), partial(including, ()))

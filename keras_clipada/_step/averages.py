@@ -30,7 +30,7 @@ def warn_of_coarse_averages(optimizer: keras.optimizers.Optimizer) -> None:
     """Keras swaps an average with its variable, so it cannot have a wider type."""
     coarse = [
         variable
-        for member in internals.family(optimizer)
+        for member in internals.with_nested(optimizer)
         if member.use_ema
         for variable in internals.model_variables(member)
         if internals.dtype_of(variable) in HALF_PRECISION

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from keras_clipada._backends import ops
 from keras_clipada._keras.loss_scale import LossScaleOptimizer
-from keras_clipada._step.statistics import Record
+from keras_clipada._step.statistics import Statistics
 from keras_clipada._types import Tensor
 
 
@@ -27,18 +27,18 @@ class LossScale:
     """
 
     wrapper: LossScaleOptimizer
-    record: Record
+    statistics: Statistics
 
     @property
     def floor(self) -> float:
         return min(1.0, float(self.wrapper.initial_scale))
 
     def note_drop(self) -> None:
-        self.record.note_drop(ops.read(self.wrapper.dynamic_scale) <= self.floor)
+        self.statistics.note_drop(ops.read(self.wrapper.dynamic_scale) <= self.floor)
 
     def before(self) -> Before:
         kept = self.wrapper.dynamic_scale, self.wrapper.step_counter
-        return Before(*map(ops.snapshot, (*kept, self.record.counters.skip_run)))
+        return Before(*map(ops.read_copy, (*kept, self.statistics.counters.skip_run)))
 
     def undo_drop(self, before: Before, is_batch_bad: Tensor) -> None:
         """Put the scale back, unless a lower one could have helped."""
@@ -46,7 +46,7 @@ class LossScale:
         scale = ops.read(wrapper.dynamic_scale)
         was_dropped = scale < before.scale
         is_undone = is_batch_bad | (was_dropped & (before.scale <= self.floor))
-        self.record.count_drop(was_dropped & is_batch_bad, before.skip_run)
+        self.statistics.count_drop(was_dropped & is_batch_bad, before.skip_run)
         for variable, old in (
             (wrapper.dynamic_scale, before.scale),
             (wrapper.step_counter, before.steps_at_scale),
@@ -59,6 +59,6 @@ class LossScale:
         if not wrapper.built:
             return
         scale = wrapper.dynamic_scale.numpy()
-        is_skipping = self.record.counters.skip_run.numpy() > 0
+        is_skipping = self.statistics.counters.skip_run.numpy() > 0
         if scale < self.floor or (scale == self.floor and is_skipping):
             wrapper.dynamic_scale.assign(float(wrapper.initial_scale))

@@ -8,13 +8,13 @@ import keras
 
 from keras_clipada._backends import lists, ops
 from keras_clipada._backends.protocols.runner import Runner
-from keras_clipada._clipping.norms import Measured
-from keras_clipada._clipping.rule_traits import Receiver, Stride
-from keras_clipada._clipping.scaling import Clipping
+from keras_clipada._clipping.norms import GradientNorms
+from keras_clipada._clipping.rule_traits import RuleTraits, SgdStep
+from keras_clipada._clipping.scaling import Scaling
 from keras_clipada._keras import internals
 from keras_clipada._keras.internals import dtype_of
 from keras_clipada._step.step import Update, Updater
-from keras_clipada._types import Dials, Gradients, Tensor, Variable
+from keras_clipada._types import Gradients, StepScalars, Tensor, Variable
 
 # These are linear in a row's entries, or square them, and write by adding. So a row's
 # sum with zeros in its repeats gives the dense result, at the cost of those rows alone.
@@ -110,26 +110,32 @@ class InnerUpdater(Updater):
             for variable in internals.model_variables(group)
         }
 
-    def settings(self) -> Hashable:
-        return tuple(map(internals.settings, internals.family(self.inner.optimizer)))
+    def compile_key(self) -> Hashable:
+        return tuple(
+            map(internals.compile_key, internals.with_nested(self.inner.optimizer))
+        )
 
-    def receiver(self, dials: Dials) -> Receiver:
+    def traits(self, scalars: StepScalars) -> RuleTraits:
         inner = self.inner
 
         def is_trained() -> Tensor:
             return ops.read(inner.batch_count()) > ops.read(self.updates) * inner.steps
 
         if all(isinstance(group, _SCALE_FREE) for group in inner.groups):
-            return Receiver(ceiling=1.0, is_trained=is_trained)
+            return RuleTraits(ceiling=1.0, is_trained=is_trained)
         if sgds := [g for g in inner.groups if isinstance(g, keras.optimizers.SGD)]:
-            return Receiver(stride=Stride(lambda: _top_rate(sgds), inner.variables))
-        return Receiver()
+            return RuleTraits(
+                sgd_step=SgdStep(lambda: _top_rate(sgds), inner.variables)
+            )
+        return RuleTraits()
 
-    def prepare(self, measured: Measured, clipping: Clipping, dials: Dials) -> Update:
+    def prepare(
+        self, measured: GradientNorms, scaling: Scaling, scalars: StepScalars
+    ) -> Update:
         inner = self.inner
 
         def apply() -> None:
-            pairs = zip(measured.given, clipping.apply(measured.values), strict=True)
+            pairs = zip(measured.given, scaling.apply(measured.values), strict=True)
             clipped = [
                 g if g is None or c is None else ops.with_values(g, c) for g, c in pairs
             ]
@@ -138,7 +144,7 @@ class InnerUpdater(Updater):
                 inner.count_batches(inner.steps - 1)
             inner.apply(clipped, times=inner.steps)
 
-        return Update([apply], clipping.largest_square)
+        return Update([apply], scaling.largest_square)
 
 
 def _top_rate(sgds: list[keras.optimizers.SGD]) -> Tensor:

@@ -13,7 +13,7 @@ from keras_clipada._clipping.norms import Norms
 from keras_clipada._clipping.plans import Plan
 from keras_clipada._keras.internals import dtype_of
 from keras_clipada._saving.variables import ClipperState
-from keras_clipada._step.statistics import Record
+from keras_clipada._step.statistics import Statistics
 from keras_clipada._types import Tensor, Variable
 
 
@@ -30,7 +30,7 @@ class Guard:
 
     runner: Runner
     state: ClipperState
-    record: Record
+    statistics: Statistics
     skip_nonfinite: bool
     skip_above: float | None
     largest_square: float
@@ -39,7 +39,7 @@ class Guard:
         """Work out whether to skip, and write nothing."""
         is_taken = is_spike = None
         if self.skip_nonfinite:
-            is_taken = plan.is_sound
+            is_taken = plan.is_finite
             if square is not None:
                 is_taken = is_taken & (square <= self.largest_square)
         if self.skip_above is not None:
@@ -47,27 +47,27 @@ class Guard:
             # A level that follows the norms gives 0 until it has seen a few.
             is_over = (level > 0) & (whole.value > self.skip_above * level)
             is_taken = ~is_over if is_taken is None else is_taken & ~is_over
-            is_spike = is_over & plan.is_sound
+            is_spike = is_over & plan.is_finite
             after_spike = plan.after_spike() if plan.after_spike else plan.next_state
         if is_taken is None:
             return Verdict([], partial(self._always, whole))
         is_skipped = ~is_taken
 
         def enforce(actions: Sequence[Action]) -> None:
-            is_refused = is_skipped if is_spike is None else is_skipped & ~is_spike
-            self.record.note_peak(whole, is_refused)
+            is_nonfinite = is_skipped if is_spike is None else is_skipped & ~is_spike
+            self.statistics.note_peak(whole, is_nonfinite)
             self.runner.when(is_taken, *actions)
-            self.record.note_skip(is_skipped, is_refused)
+            self.statistics.note_skip(is_skipped, is_nonfinite)
             if is_spike is not None:
                 # Unless the level sees the norm, a lasting rise is skipped for ever.
                 pairs = zip(after_spike, self.state.read(), strict=False)
                 self.state.commit([ops.where(is_spike, new, old) for new, old in pairs])
-                self.record.note_spike(is_spike, plan)
+                self.statistics.note_spike(is_spike, plan)
 
         return Verdict([is_taken, is_skipped], enforce)
 
     def _always(self, whole: Norms, actions: Sequence[Action]) -> None:
-        self.record.note_peak(whole)
+        self.statistics.note_peak(whole)
         for action in actions:
             action()
 

@@ -106,7 +106,7 @@ class Rule:
         if gain is None or self.b0 or not self.epsilon:
             return self.epsilon
         smallest = min(self.epsilon, _SMALLEST_EPSILON)
-        return ops.maximum(self.epsilon * ops.largest(gain), smallest)
+        return ops.maximum(self.epsilon * ops.max(gain), smallest)
 
 
 def _log(beta: float) -> float:

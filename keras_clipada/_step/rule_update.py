@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from keras_clipada._backends import lists, ops
-from keras_clipada._clipping.norms import Measured
-from keras_clipada._clipping.scaling import Clipping, NoClipping
+from keras_clipada._clipping.norms import GradientNorms
+from keras_clipada._clipping.scaling import NoScaling, Scaling
 from keras_clipada._saving.variables import RuleState
 from keras_clipada._step.rule import Coefficients, Rule
 from keras_clipada._step.weights import Weights
@@ -18,19 +18,19 @@ from keras_clipada._types import Gradients, Tensor, Variable
 class Shared:
     """What all variables have in common in one update.
 
-    `scale` is the bias correction, over `b + epsilon` where b is shared. `s` is the
-    shared S after this update.
+    `step_factor` is the bias correction, over `b + epsilon` where b is shared. `s` is
+    the shared S after this update.
     """
 
     now: Coefficients
-    scale: Tensor
+    step_factor: Tensor
     s: Tensor | None
 
     def __post_init__(self) -> None:
-        self.scales = lists.per_variable(self.scale)
+        self.step_factors = lists.per_variable(self.step_factor)
 
 
-class Descent:
+class RuleUpdate:
     """Works out what is shared, moves each variable, and then stores a shared S.
 
     Storing it last is what delays a shared b. `done` gives the number of updates that
@@ -50,22 +50,20 @@ class Descent:
         self._done = done
         self._current: Shared | None = None
 
-    def prepare(self, values: Gradients, clipping: Clipping, rate: Tensor) -> Shared:
+    def prepare(self, values: Gradients, scaling: Scaling, rate: Tensor) -> Shared:
         rule, state = self.rule, self.state
-        now = rule.coefficients(
-            ops.cast(self._done(), state.dtype), rate, clipping.gain
-        )
+        now = rule.coefficients(ops.cast(self._done(), state.dtype), rate, scaling.gain)
         if state.shared_s is None:
             return Shared(now, now.correction, None)
         s = ops.read(state.shared_s)
         if rule.accumulator_mode == "global":
-            change = rule.accumulator_change(s, ops.total(clipping.squares), now)
+            change = rule.accumulator_change(s, ops.sum(scaling.squares), now)
         else:
             present = ops.cast([float(g is not None) for g in values], state.dtype)
-            change = rule.accumulator_change(s, clipping.squares, now) * present
+            change = rule.accumulator_change(s, scaling.squares, now) * present
         after = s + change
-        scale = rule.divide(now.correction, s, after, now)
-        return Shared(now, scale, after)
+        step_factor = rule.divide(now.correction, s, after, now)
+        return Shared(now, step_factor, after)
 
     @contextmanager
     def updating(self, shared: Shared) -> Iterator[None]:
@@ -97,7 +95,7 @@ class Descent:
             m = self._read(slots.m)
             m = m + rule.momentum_change(m, c)
             ops.assign(slots.m, m)
-        step = m * (-rate * shared.scales(index))
+        step = m * (-rate * shared.step_factors(index))
         if slots.s is None:
             self.weights.move(index, step, rows)
             return
@@ -118,7 +116,9 @@ class Descent:
             for x in (ops.split_rows(gradient)[0], rate)
         )
         values = [c if i == index else None for i in range(len(self.state.slots))]
-        unclipped = NoClipping(Measured(values, dtype).whole, ops.cast(math.inf, dtype))
+        unclipped = NoScaling(
+            GradientNorms(values, dtype).whole, ops.cast(math.inf, dtype)
+        )
         shared = self.prepare(values, unclipped, rate)
         with self.updating(shared):
             self.move(index, ops.with_values(gradient, c), rate)

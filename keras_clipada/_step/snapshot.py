@@ -1,4 +1,4 @@
-"""A `Record` as plain numbers, fetched from the device in one transfer."""
+"""`Statistics` as plain numbers, fetched from the device in one transfer."""
 
 import math
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_clipada._backends import ops
 from keras_clipada._saving.variables import RUNS, STAMPS
-from keras_clipada._step.statistics import Record
+from keras_clipada._step.statistics import Statistics
 from keras_clipada._types import Tensor
 
 # A count travels as two digits in this base, each of which float32 holds exactly.
@@ -22,7 +22,7 @@ class Peak(NamedTuple):
     position: int = 0
 
 
-class Reading(NamedTuple):
+class Snapshot(NamedTuple):
     """The counts are since the optimizer was made.
 
     Attributes:
@@ -51,14 +51,14 @@ class Reading(NamedTuple):
         return self.batches - (self.batches - (self.skip_stamp - 1)) % STAMPS
 
 
-class Reader:
+class SnapshotReader:
     """Reads one record. It is made once, since its fetch may be compiled."""
 
-    def __init__(self, record: Record) -> None:
-        self._record, kept = record, record.counters
+    def __init__(self, statistics: Statistics) -> None:
+        self._statistics, kept = statistics, statistics.counters
         self._variable_norms = kept.variable_norms
         counts = [
-            record.batch_count,
+            statistics.batch_count,
             kept.updates,
             kept.clipped_steps,
             kept.skipped_steps,
@@ -71,30 +71,33 @@ class Reader:
         self._fetch = ops.fetcher(_pack, counts, numbers, vectors)
         self._cuts = np.cumsum([len(counts), len(counts), len(numbers)])
 
-    def is_for(self, record: Record) -> bool:
-        """Say whether it reads all of `record`, which can gain a variable at build."""
-        norms = record.counters.variable_norms
-        return record is self._record and norms is self._variable_norms
+    def is_for(self, statistics: Statistics) -> bool:
+        """Say whether it reads all of `statistics`, which can grow at the build."""
+        norms = statistics.counters.variable_norms
+        return statistics is self._statistics and norms is self._variable_norms
 
     def restart_period(self) -> None:
-        kept = self._record.counters
+        kept = self._statistics.counters
         for variable in (kept.skip_note, kept.norm_sum, kept.peak_norm):
             variable.assign(0)
 
-    def read(self) -> Reading:
+    def read(self) -> Snapshot:
         """Fetch the record, and let the next norm replace its peak."""
-        record, made = self._record, self._record.setting.made_level
-        high, low, scalars, variable_norms = np.split(self._fetch(), self._cuts)
+        statistics, made = (
+            self._statistics,
+            self._statistics.clip_config.constructor_level,
+        )
+        high, low, values, variable_norms = np.split(self._fetch(), self._cuts)
         whole = high.astype("int64") * _BASE + low.astype("int64")
         batches, updates, clipped, skipped, note, peak_step, position = whole.tolist()
-        grad_norm, level, norm_sum, peak = scalars.tolist()
+        grad_norm, level, norm_sum, peak = values.tolist()
         if peak > 0:
-            record.counters.peak_norm.assign(-peak)
+            statistics.counters.peak_norm.assign(-peak)
         # A fixed level is known exactly, and before the first update. One that was
         # assigned is not in force until the step is compiled again.
-        if isinstance(made, float | None) and not record.setting.assigned:
+        if isinstance(made, float | None) and not statistics.clip_config.assigned:
             level = math.inf if made is None else made
-        return Reading(
+        return Snapshot(
             batches=batches,
             updates=updates,
             clipped_steps=clipped,

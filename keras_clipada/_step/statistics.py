@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from keras_clipada._backends import ops
-from keras_clipada._clipping.clip_config import Setting
-from keras_clipada._clipping.norms import Measured, Norms
+from keras_clipada._clipping.clip_config import ClipConfig
+from keras_clipada._clipping.norms import GradientNorms, Norms
 from keras_clipada._clipping.plans import Plan
 from keras_clipada._saving.variables import RUNS, STAMPS, Counters
 from keras_clipada._types import Tensor, Variable
@@ -16,31 +16,31 @@ _LARGEST = float(np.finfo("float32").max)
 
 
 @dataclass(frozen=True)
-class Record:
-    """The counts and norms of an optimizer with this `setting`."""
+class Statistics:
+    """The counts and norms of an optimizer with this `clip_config`."""
 
     counters: Counters
     batch_count: Variable
-    setting: Setting
+    clip_config: ClipConfig
 
-    def note_update(self, measured: Measured, plan: Plan) -> None:
+    def note_update(self, measured: GradientNorms, plan: Plan) -> None:
         """Note an update that was applied."""
         kept = self.counters
         norm = _in_float32(measured.whole.value)
         ops.assign(kept.norm_sum, ops.minimum(ops.read(kept.norm_sum) + norm, _LARGEST))
         ops.assign(kept.grad_norm, norm)
         ops.assign(kept.level, plan.level)
-        clipped = ops.cast(plan.clipping.clipped, kept.clipped_steps.dtype)
+        clipped = ops.cast(plan.scaling.clipped, kept.clipped_steps.dtype)
         ops.add(kept.clipped_steps, clipped)
         ops.add(kept.updates, 1)
         if kept.variable_norms is not None:
             ops.assign(kept.variable_norms, _in_float32(measured.each.value))
 
-    def note_peak(self, whole: Norms, is_refused: Tensor | None = None) -> None:
+    def note_peak(self, whole: Norms, is_nonfinite: Tensor | None = None) -> None:
         """Keep the largest norm since the last reading. A refused one counts as 0."""
         kept, norm = self.counters, _in_float32(whole.value)
-        if is_refused is not None:
-            norm = ops.where(is_refused, 0.0, norm)
+        if is_nonfinite is not None:
+            norm = ops.where(is_nonfinite, 0.0, norm)
         peak = ops.read(kept.peak_norm)
         is_peak = ops.where(peak > 0, norm > peak, norm >= 0)
         if not ops.may_hold(is_peak):
@@ -59,7 +59,7 @@ class Record:
         kept, level = self.counters.level, ops.cast(plan.level, "float32")
         ops.assign(kept, ops.where(is_spike, level, ops.read(kept)))
 
-    def note_skip(self, is_skipped: Tensor, is_refused: Tensor) -> None:
+    def note_skip(self, is_skipped: Tensor, is_nonfinite: Tensor) -> None:
         """Note whether an update was skipped, and whether for a NaN or an overflow."""
         kept = self.counters
         if not ops.may_hold(is_skipped):
@@ -67,7 +67,7 @@ class Record:
             return
         count = ops.cast(is_skipped, kept.skipped_steps.dtype)
         run = (ops.maximum(ops.read(kept.skip_run), 0) + 1) * count
-        self._note_skips(count, run, is_refused)
+        self._note_skips(count, run, is_nonfinite)
 
     def note_drop(self, is_counted: Tensor) -> None:
         """Note a batch that a `LossScaleOptimizer` dropped.
@@ -92,13 +92,13 @@ class Record:
             is_new,
         )
 
-    def _note_skips(self, count: Tensor, run: Tensor, is_refused: Tensor) -> None:
+    def _note_skips(self, count: Tensor, run: Tensor, is_nonfinite: Tensor) -> None:
         kept = self.counters
         ops.add(kept.skipped_steps, count)
         ops.assign(kept.skip_run, run)
         note = ops.read(kept.skip_note)
         now = ops.read(self.batch_count) % STAMPS + 1
-        stamp = ops.where(is_refused, now, note // RUNS)
+        stamp = ops.where(is_nonfinite, now, note // RUNS)
         longest = ops.maximum(note % RUNS, ops.minimum(run, RUNS - 1))
         ops.assign(kept.skip_note, stamp * RUNS + longest)
 

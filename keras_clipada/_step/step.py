@@ -7,18 +7,18 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from keras_clipada._backends import ops
 from keras_clipada._backends.protocols.runner import Action, Decision, Runner
-from keras_clipada._clipping.clip_config import Setting
-from keras_clipada._clipping.norms import Measured, shrink_factor
+from keras_clipada._clipping.clip_config import ClipConfig
+from keras_clipada._clipping.norms import GradientNorms, shrink_factor
 from keras_clipada._clipping.plans import Clipper
-from keras_clipada._clipping.rule_traits import Receiver
-from keras_clipada._clipping.scaling import Clipping
+from keras_clipada._clipping.rule_traits import RuleTraits
+from keras_clipada._clipping.scaling import Scaling
 from keras_clipada._saving.variables import ClipperState
 from keras_clipada._step.outcome import Guard
-from keras_clipada._step.statistics import Record
-from keras_clipada._types import Dials, Gradients, Tensor, Variable
+from keras_clipada._step.statistics import Statistics
+from keras_clipada._types import Gradients, StepScalars, Tensor, Variable
 
 # Takes a batch's gradients, and hands on a window's mean whenever one is full.
-Window: TypeAlias = Callable[[Gradients, Callable[[Gradients], None]], None]
+Accumulation: TypeAlias = Callable[[Gradients, Callable[[Gradients], None]], None]
 
 
 class Update(NamedTuple):
@@ -43,15 +43,17 @@ class Updater(Protocol):
         """Return the positions of the variables whose gradients may stay sparse."""
         return ()
 
-    def settings(self) -> Hashable:
+    def compile_key(self) -> Hashable:
         """Return the Python values which, when they change, need a new trace."""
         return ()
 
-    def receiver(self, dials: Dials) -> Receiver:
+    def traits(self, scalars: StepScalars) -> RuleTraits:
         """Say how the size of a gradient affects the step."""
-        return Receiver()
+        return RuleTraits()
 
-    def prepare(self, measured: Measured, clipping: Clipping, dials: Dials) -> Update:
+    def prepare(
+        self, measured: GradientNorms, scaling: Scaling, scalars: StepScalars
+    ) -> Update:
         """Work out what can be known beforehand, and write nothing."""
 
     def end_batch(self) -> None:
@@ -64,58 +66,69 @@ class Step:
     """The parts of a step that are the same whatever updates the weights.
 
     Attributes:
-        clipper: The one for the constructor's level. `setting` may replace it.
-        left_out: The positions of variables that are neither measured nor clipped.
+        clipper: The one for the constructor's level. `clip_config` may replace it.
+        overwritten: The positions of variables that are neither measured nor clipped.
     """
 
     runner: Runner
     variables: Sequence[Variable]
-    setting: Setting
+    clip_config: ClipConfig
     clipper: Clipper
     state: ClipperState
-    record: Record
+    statistics: Statistics
     guard: Guard
-    left_out: Container[int]
+    overwritten: Container[int]
 
     def take(
-        self, batch: Gradients, dials: Dials, window: Window, updater: Updater
+        self,
+        batch: Gradients,
+        scalars: StepScalars,
+        window: Accumulation,
+        updater: Updater,
     ) -> None:
         """Take one replica's unscaled gradients through the seven stages."""
-        runner, state, setting = self.runner, self.state, self.setting
+        runner, state, clip_config = self.runner, self.state, self.clip_config
         summed = runner.reduce(batch, updater.keeps_rows())  # 1. reduce
 
-        def on_device(summed: Gradients, dials: Dials) -> None:
+        def on_device(summed: Gradients, scalars: StepScalars) -> None:
             def on_full_window(mean: Gradients) -> None:
-                runner.settle(partial(decide, mean, dials))
+                runner.settle(partial(decide, mean, scalars))
 
             window(summed, on_full_window)  # 2. accumulate
             updater.end_batch()
 
-        def decide(mean: Gradients, dials: Dials, is_hopeful: bool) -> Decision:
-            measured = self._measure(mean, is_hopeful)  # 3. measure
-            clipper = setting.replacement(dials.level, self.variables) or self.clipper
-            receiver = updater.receiver(dials)
-            plan = clipper.plan(measured, state.read(), receiver)  # 4. plan
-            update = updater.prepare(measured, plan.clipping, dials)  # 5. update
+        def decide(
+            mean: Gradients, scalars: StepScalars, assume_no_overflow: bool
+        ) -> Decision:
+            measured = self._measure(mean, assume_no_overflow)  # 3. measure
+            clipper = (
+                clip_config.replacement(scalars.level, self.variables) or self.clipper
+            )
+            traits = updater.traits(scalars)
+            plan = clipper.plan(measured, state.read(), traits)  # 4. plan
+            update = updater.prepare(measured, plan.scaling, scalars)  # 5. update
 
             verdict = self.guard.judge(measured.whole, plan, update.largest_square)
 
             def afterwards() -> None:
                 state.commit(plan.next_state)  # 6. commit
-                self.record.note_update(measured, plan)  # 7. record
+                self.statistics.note_update(measured, plan)  # 7. record
 
             return Decision(
-                measured.all_fit if plan.holds is None else plan.holds,
-                [*verdict.for_host, *plan.clipping.for_host, *update.for_host],
+                measured.has_finite_squares if plan.holds is None else plan.holds,
+                [*verdict.for_host, *plan.scaling.for_host, *update.for_host],
                 lambda: verdict.enforce([*update.parts, afterwards]),
             )
 
         runner.run(
-            on_device, summed, dials, lambda: (setting.assigned, updater.settings())
+            on_device,
+            summed,
+            scalars,
+            lambda: (clip_config.assigned, updater.compile_key()),
         )
 
-    def _measure(self, mean: Gradients, is_hopeful: bool) -> Measured:
-        dtype, by_unit = self.state.dtype, self.setting.mode == "unit"
-        count = ops.read(self.record.counters.updates)
-        shrink = None if is_hopeful else shrink_factor(count, dtype)
-        return Measured(mean, dtype, self.left_out, by_unit, shrink)
+    def _measure(self, mean: Gradients, assume_no_overflow: bool) -> GradientNorms:
+        dtype, by_unit = self.state.dtype, self.clip_config.mode == "unit"
+        count = ops.read(self.statistics.counters.updates)
+        shrink = None if assume_no_overflow else shrink_factor(count, dtype)
+        return GradientNorms(mean, dtype, self.overwritten, by_unit, shrink)

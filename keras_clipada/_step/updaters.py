@@ -11,23 +11,23 @@ import keras
 from keras_clipada._backends import ops
 from keras_clipada._backends.protocols.fused import FusedUpdate
 from keras_clipada._backends.protocols.runner import Action, Runner
-from keras_clipada._clipping.norms import Measured
-from keras_clipada._clipping.rule_traits import Receiver, Stride
-from keras_clipada._clipping.scaling import Clipping
+from keras_clipada._clipping.norms import GradientNorms
+from keras_clipada._clipping.rule_traits import RuleTraits, SgdStep
+from keras_clipada._clipping.scaling import Scaling
 from keras_clipada._keras import internals
 from keras_clipada._step.averages import average_weights
-from keras_clipada._step.rule_update import Descent, Shared
+from keras_clipada._step.rule_update import RuleUpdate, Shared
 from keras_clipada._step.step import Update, Updater
 from keras_clipada._step.weights import Decay
-from keras_clipada._types import Dials, Tensor
+from keras_clipada._types import StepScalars, Tensor
 
 # See `Update.parts`.
 _VARIABLES_A_PART = 50
 
 
 class _Prepared(NamedTuple):
-    measured: Measured
-    clipping: Clipping
+    measured: GradientNorms
+    scaling: Scaling
     shared: Shared
     rate: Tensor
     shrinkage: Tensor
@@ -45,7 +45,7 @@ class RuleUpdater(Updater):
     """
 
     optimizer: keras.optimizers.Optimizer
-    descent: Descent
+    rule_update: RuleUpdate
     decay: Decay
     multipliers: Sequence[float]
     runner: Runner
@@ -56,29 +56,39 @@ class RuleUpdater(Updater):
     def keeps_rows(self) -> Container[int]:
         return self.sparse
 
-    def settings(self) -> Hashable:
+    def compile_key(self) -> Hashable:
         optimizer = self.optimizer
         return self.decay, optimizer.ema_momentum, optimizer.ema_overwrite_frequency
 
-    def receiver(self, dials: Dials) -> Receiver:
-        rule, variables = self.descent.rule, self.descent.weights.variables
+    def traits(self, scalars: StepScalars) -> RuleTraits:
+        rule, variables = self.rule_update.rule, self.rule_update.weights.variables
         if rule.accumulator_mode is None or rule.eta == 0:
             top = max(self.multipliers)
-            return Receiver(stride=Stride(lambda: _times(dials.rate, top), variables))
-        return Receiver(ceiling=max(rule.b0, 1.0))
+            return RuleTraits(
+                sgd_step=SgdStep(lambda: _times(scalars.rate, top), variables)
+            )
+        return RuleTraits(ceiling=max(rule.b0, 1.0))
 
-    def prepare(self, measured: Measured, clipping: Clipping, dials: Dials) -> Update:
-        descent, rate = self.descent, ops.cast(dials.rate, measured.dtype)
-        shrinkage = self.decay.shrinkage(dials, rate, measured.dtype)
-        shared = descent.prepare(measured.values, clipping, rate)
-        moves = self._moves(_Prepared(measured, clipping, shared, rate, shrinkage))
+    def prepare(
+        self, measured: GradientNorms, scaling: Scaling, scalars: StepScalars
+    ) -> Update:
+        rule_update, rate = self.rule_update, ops.cast(scalars.rate, measured.dtype)
+        shrinkage = self.decay.shrinkage(scalars, rate, measured.dtype)
+        shared = rule_update.prepare(measured.values, scaling, rate)
+        moves = self._moves(_Prepared(measured, scaling, shared, rate, shrinkage))
         square = None
-        if not self.clips or descent.rule.accumulator_mode is not None:
-            square = clipping.largest_square * ops.maximum(shared.now.weight, 1.0)
-        for_host = [rate, shrinkage, shared.scale, shared.now.weight, shared.now.floor]
+        if not self.clips or rule_update.rule.accumulator_mode is not None:
+            square = scaling.largest_square * ops.maximum(shared.now.weight, 1.0)
+        for_host = [
+            rate,
+            shrinkage,
+            shared.step_factor,
+            shared.now.weight,
+            shared.now.floor,
+        ]
         if not isinstance(shared.now.epsilon, float):
             for_host.append(shared.now.epsilon)
-        return Update([*moves, lambda: descent.finish(shared)], square, for_host)
+        return Update([*moves, lambda: rule_update.finish(shared)], square, for_host)
 
     def end_batch(self) -> None:
         if self.optimizer.use_ema:
@@ -92,11 +102,11 @@ class RuleUpdater(Updater):
         return [partial(self._move, prepared, part) for part in parts]
 
     def _move(self, prepared: _Prepared, part: range) -> None:
-        measured, clipping, shared, rate, shrinkage = prepared
-        weights = self.descent.weights
+        measured, scaling, shared, rate, shrinkage = prepared
+        weights = self.rule_update.weights
         chosen = [g if i in part else None for i, g in enumerate(measured.values)]
-        pairs = zip(measured.gradients, clipping.apply(chosen), strict=True)
-        with self.descent.updating(shared):
+        pairs = zip(measured.gradients, scaling.apply(chosen), strict=True)
+        with self.rule_update.updating(shared):
             for index, (gradient, c) in enumerate(pairs):
                 if gradient is None or c is None:
                     continue
@@ -119,11 +129,11 @@ class FusedUpdater(RuleUpdater):
         return [partial(self._move_all, prepared)]
 
     def _move_all(self, prepared: _Prepared) -> None:
-        measured, clipping, shared, rate, shrinkage = prepared
-        rule, slots = self.descent.rule, self.descent.state.slots
+        measured, scaling, shared, rate, shrinkage = prepared
+        rule, slots = self.rule_update.rule, self.rule_update.state.slots
         update = FusedUpdate(
-            variables=self.descent.weights.variables,
-            clip=clipping.describe(measured.values),
+            variables=self.rule_update.weights.variables,
+            scaling=scaling.describe(measured.values),
             momentums=[each.m for each in slots],
             accumulators=[each.s for each in slots],
             masters=[each.master for each in slots],
@@ -131,7 +141,7 @@ class FusedUpdater(RuleUpdater):
             decayed=self.decay.applies,
             shrinkage=shrinkage,
             rate=rate,
-            scale=shared.scale,
+            step_factor=shared.step_factor,
             weight=shared.now.weight,
             floor=shared.now.floor,
             beta_1=rule.beta_1,
@@ -146,7 +156,7 @@ class FusedUpdater(RuleUpdater):
 
 def choose_updater(
     optimizer: keras.optimizers.Optimizer,
-    descent: Descent,
+    rule_update: RuleUpdate,
     runner: Runner,
     *,
     multipliers: Sequence[float],
@@ -158,12 +168,21 @@ def choose_updater(
     strength = 0.0 if moves else optimizer.weight_decay or 0.0
     applies = tuple(
         bool(moves or strength) and internals.is_decayed(optimizer, variable)
-        for variable in descent.weights.variables
+        for variable in rule_update.weights.variables
     )
     is_dense = is_overridden or optimizer.gradient_accumulation_steps
-    sparse = () if is_dense else descent.row_wise
+    sparse = () if is_dense else rule_update.row_wise
     decay = Decay(strength, applies)
-    parts = optimizer, descent, decay, multipliers, runner, clips, sparse, is_overridden
+    parts = (
+        optimizer,
+        rule_update,
+        decay,
+        multipliers,
+        runner,
+        clips,
+        sparse,
+        is_overridden,
+    )
     if is_overridden or ops.fused_kernel is None:
         return RuleUpdater(*parts)
     return FusedUpdater(*parts, ops.fused_kernel)

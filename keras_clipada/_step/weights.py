@@ -1,4 +1,4 @@
-"""Reading, moving and decaying the model's variables."""
+"""Snapshot, moving and decaying the model's variables."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,22 +7,22 @@ from typing import NamedTuple
 from keras_clipada._backends import ops
 from keras_clipada._keras.internals import dtype_of
 from keras_clipada._saving.variables import RuleState
-from keras_clipada._types import Dials, Tensor, Variable
+from keras_clipada._types import StepScalars, Tensor, Variable
 
 
 class Decay(NamedTuple):
     """Keras' `weight_decay`, and for each variable whether it applies.
 
-    Where it is a variable, `strength` is 0 and the step's `Dials` have its value.
+    Where it is a variable, `strength` is 0 and the step's `StepScalars` have its value.
     """
 
     strength: float
     applies: Sequence[bool]
 
-    def shrinkage(self, dials: Dials, rate: Tensor, dtype: str) -> Tensor:
+    def shrinkage(self, scalars: StepScalars, rate: Tensor, dtype: str) -> Tensor:
         """Return the share of the weights that one update takes off."""
-        is_fixed = dials.decay is None
-        return rate * (self.strength if is_fixed else ops.cast(dials.decay, dtype))
+        is_fixed = scalars.decay is None
+        return rate * (self.strength if is_fixed else ops.cast(scalars.decay, dtype))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from keras_clipada._step.snapshot import Reading
+from keras_clipada._step.snapshot import Snapshot
 
 _NEIGHBOURS = 10
 # The type of each column, as a code that NumPy and `array` share: 22 bytes a row.
@@ -41,7 +41,7 @@ class LocalSpike(NamedTuple):
     variable: str
 
 
-def row_between(then: Reading, now: Reading, names: Sequence[str]) -> Row | None:
+def row_between(then: Snapshot, now: Snapshot, names: Sequence[str]) -> Row | None:
     """Describe the worst update since `then`, or return None if there was none."""
     was_applied = now.updates > then.updates
     was_skipped = now.skipped_steps > then.skipped_steps

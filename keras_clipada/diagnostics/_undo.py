@@ -30,7 +30,9 @@ class Undo(Watcher):
     def before(self) -> Any:
         model = self.model
         # On JAX, a model with several optimizers holds their variables as its own.
-        optimizers = {id(v) for o in internals.family(model)[1:] for v in o.variables}
+        optimizers = {
+            id(v) for o in internals.with_nested(model)[1:] for v in o.variables
+        }
         self._signs = [
             v
             for v in model_internals.layer_state(model)
@@ -41,24 +43,24 @@ class Undo(Watcher):
             group = self._signs if "loss" in metric.name else self._others
             group.extend(metric.variables)
         self._built_scales = [scale for scale in self.scales if scale.wrapper.built]
-        values = [ops.snapshot(v) for v in (*self._signs, *self._others)]
+        values = [ops.read_copy(v) for v in (*self._signs, *self._others)]
         return values, [scale.before() for scale in self._built_scales]
 
-    def is_spoiled(self, before: Any) -> Tensor:
+    def is_nonfinite(self, before: Any) -> Tensor:
         was_finite = _are_finite(before[0][: len(self._signs)])
-        return ops.some(was_finite & ~_are_finite(list(map(ops.read, self._signs))))
+        return ops.any(was_finite & ~_are_finite(list(map(ops.read, self._signs))))
 
-    def mend(self, before: Any, is_spoiled: Tensor) -> None:
+    def restore(self, before: Any, is_nonfinite: Tensor) -> None:
         values, scales = before
         for variable, old in zip((*self._signs, *self._others), values, strict=True):
-            ops.assign(variable, ops.where(is_spoiled, old, ops.read(variable)))
+            ops.assign(variable, ops.where(is_nonfinite, old, ops.read(variable)))
         for scale, old in zip(self._built_scales, scales, strict=True):
-            scale.undo_drop(old, is_spoiled)
+            scale.undo_drop(old, is_nonfinite)
 
-    def logs(self, logs: Any, is_spoiled: Tensor) -> Any:
+    def logs(self, logs: Any, is_nonfinite: Tensor) -> Any:
         results = self.model.get_metrics_result()
         return {
-            name: keras.ops.where(is_spoiled, results[name], value)
+            name: keras.ops.where(is_nonfinite, results[name], value)
             if name in results
             else value
             for name, value in logs.items()

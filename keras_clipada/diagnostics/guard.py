@@ -12,10 +12,10 @@ from keras_clipada._keras import internals
 from keras_clipada._step.dropped_batches import LossScale
 from keras_clipada.diagnostics._undo import Undo
 from keras_clipada.optimizers.base import (
-    GuardedOptimizer,
+    ClipadaOptimizer,
     inner_name,
     mark_guarded,
-    record_of,
+    statistics_of,
 )
 
 
@@ -111,13 +111,13 @@ class NonFiniteGuard(keras.callbacks.Callback):
 
 
 def _skip_runs(model: keras.Model) -> list[int]:
-    return [int(record_of(o).counters.skip_run.numpy()) for o in _optimizers(model)]
+    return [int(statistics_of(o).counters.skip_run.numpy()) for o in _optimizers(model)]
 
 
-def _optimizers(model: keras.Model) -> list[GuardedOptimizer]:
+def _optimizers(model: keras.Model) -> list[ClipadaOptimizer]:
     """Return those of ours that the model holds: a GAN has two."""
-    held = internals.family(model)
-    ours = [o for o in held if isinstance(o, GuardedOptimizer) and o.skip_nonfinite]
+    held = internals.with_nested(model)
+    ours = [o for o in held if isinstance(o, ClipadaOptimizer) and o.skip_nonfinite]
     if not ours:
         raise ValueError(
             "NonFiniteGuard needs an optimizer from keras_clipada that has "
@@ -130,8 +130,8 @@ def _optimizers(model: keras.Model) -> list[GuardedOptimizer]:
 def _scales(model: keras.Model) -> list[LossScale]:
     ours = _optimizers(model)
     return [
-        LossScale(wrapper, record_of(wrapper.inner_optimizer))
-        for wrapper in internals.family(model)
+        LossScale(wrapper, statistics_of(wrapper.inner_optimizer))
+        for wrapper in internals.with_nested(model)
         if isinstance(wrapper, keras.optimizers.LossScaleOptimizer)
         and wrapper.inner_optimizer in ours
     ]

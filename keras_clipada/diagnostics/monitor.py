@@ -9,8 +9,8 @@ import numpy as np
 from keras_clipada import _checks
 from keras_clipada._clipping.levels import MovingLevel
 from keras_clipada._keras import internals
-from keras_clipada._step.snapshot import Reader, Reading
-from keras_clipada._step.statistics import Record
+from keras_clipada._step.snapshot import Snapshot, SnapshotReader
+from keras_clipada._step.statistics import Statistics
 from keras_clipada.diagnostics import plots
 from keras_clipada.diagnostics._trace import (
     LocalSpike,
@@ -20,11 +20,11 @@ from keras_clipada.diagnostics._trace import (
     row_between,
 )
 from keras_clipada.optimizers.base import (
-    GuardedOptimizer,
-    find_guarded,
+    ClipadaOptimizer,
+    find_ours,
     inner_name,
-    record_of,
     skips_spikes,
+    statistics_of,
 )
 
 _ALARMING_SKIP_RUN = 10
@@ -86,8 +86,8 @@ class ClipMonitor(keras.callbacks.Callback):
             raise _checks.rejected("prefix", "a string", prefix)
         self._chosen = None if optimizer is None else _unwrapped(optimizer)
         self._prefix = prefix
-        self._reader: Reader | None = None
-        self._at_epoch_start = self._at_last_batch = Reading()
+        self._reader: SnapshotReader | None = None
+        self._at_epoch_start = self._at_last_batch = Snapshot()
         self._largest_norm = 0.0
         self._has_warned = False
         self._names: list[str] = []
@@ -150,14 +150,14 @@ class ClipMonitor(keras.callbacks.Callback):
         return plots.variable_norms(steps, norms, self._variable_trace.names, ax)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        record = record_of(self._optimizer())
-        reader = self._reader_of(record)
+        statistics = statistics_of(self._optimizer())
+        reader = self._reader_of(statistics)
         reader.restart_period()
         self._at_epoch_start = self._at_last_batch = reader.read()
         self._largest_norm = 0.0
         self._has_warned = False
         self._names = []
-        self._level_label = _level_label(record)
+        self._level_label = _level_label(statistics)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._report(logs)
@@ -165,14 +165,14 @@ class ClipMonitor(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._report(logs)
 
-    def _optimizer(self) -> GuardedOptimizer:
+    def _optimizer(self) -> ClipadaOptimizer:
         # On JAX, reading `self.model` is what brings the variables up to date.
         model = self.model
         return self._chosen or _unwrapped(getattr(model, "optimizer", None))
 
-    def _reader_of(self, record: Record) -> Reader:
-        if self._reader is None or not self._reader.is_for(record):
-            self._reader = Reader(record)
+    def _reader_of(self, statistics: Statistics) -> SnapshotReader:
+        if self._reader is None or not self._reader.is_for(statistics):
+            self._reader = SnapshotReader(statistics)
         return self._reader
 
     def _report(self, logs: dict[str, Any] | None) -> None:
@@ -181,7 +181,10 @@ class ClipMonitor(keras.callbacks.Callback):
         self._names = self._names or [
             internals.path(v) for v in internals.model_variables(optimizer)
         ]
-        now, start = self._reader_of(record_of(optimizer)).read(), self._at_epoch_start
+        now, start = (
+            self._reader_of(statistics_of(optimizer)).read(),
+            self._at_epoch_start,
+        )
         step_norm = self._remember(self._at_last_batch, now)
         self._at_last_batch = now
         updates = max(now.updates - start.updates, 1)
@@ -200,7 +203,7 @@ class ClipMonitor(keras.callbacks.Callback):
         if skipped:
             self._warn_of_skips(now.longest_skip_run)
 
-    def _remember(self, then: Reading, now: Reading) -> float | None:
+    def _remember(self, then: Snapshot, now: Snapshot) -> float | None:
         """Add what happened between two readings, and return its norm in `trace`."""
         names, peak = self._names, now.peak
         self._largest_norm = max(self._largest_norm, peak.norm)
@@ -230,8 +233,8 @@ class ClipMonitor(keras.callbacks.Callback):
             )
 
 
-def _unwrapped(optimizer: Any) -> GuardedOptimizer:
-    ours = find_guarded(optimizer)
+def _unwrapped(optimizer: Any) -> ClipadaOptimizer:
+    ours = find_ours(optimizer)
     if ours is None:
         raise ValueError(
             "ClipMonitor needs an optimizer from keras_clipada: compile the model with "
@@ -241,8 +244,8 @@ def _unwrapped(optimizer: Any) -> GuardedOptimizer:
     return ours
 
 
-def _level_label(record: Record) -> str:
-    level, mode = record.setting.level, record.setting.mode
+def _level_label(statistics: Statistics) -> str:
+    level, mode = statistics.clip_config.level, statistics.clip_config.mode
     if mode == "global":
         return "clip level"
     is_given = isinstance(level, float | MovingLevel)

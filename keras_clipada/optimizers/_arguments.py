@@ -71,7 +71,7 @@ _CLIPPING = ["clip_level", "clip_mode", "skip_above"]
 _EVERYWHERE = ["skip_nonfinite", "track_variables", "jit_compile"]
 
 
-class Switches(NamedTuple):
+class Variant(NamedTuple):
     """What a class's name fixes."""
 
     family: Literal["SGD", "AdaGrad", "Adam"]
@@ -84,7 +84,7 @@ class Switches(NamedTuple):
         return prefix + self.family + "D" * self.delayed
 
     def arguments(self) -> list[str]:
-        """Return the names that a class with these switches takes beyond Keras'."""
+        """Return the names that a class with this variant takes beyond Keras'."""
         names = ["beta_1", "learning_rate_multipliers", *_EVERYWHERE]
         if self.clips:
             names += _CLIPPING
@@ -204,19 +204,19 @@ def own_arguments(scope: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_arguments(
-    owner: str, switches: Switches, given: dict[str, Any]
+    owner: str, variant: Variant, given: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return our arguments and Keras', as plain values, or raise a `ValueError`."""
     given = _without_unset_clipping(given)
-    if switches.clips:
+    if variant.clips:
         given = _translate_keras_clipping(given)
     for name, value in given.items():
-        if name not in _KERAS and name not in switches.arguments():
+        if name not in _KERAS and name not in variant.arguments():
             raise ValueError(
-                f"{owner} has no argument `{name}`. {_advice(switches, name)} "
+                f"{owner} has no argument `{name}`. {_advice(variant, name)} "
                 f"Received: {name}={value!r}"
             )
-    return _checked(given, switches.delayed)
+    return _checked(given, variant.delayed)
 
 
 def check_wrapper_arguments(
@@ -249,7 +249,7 @@ def _checked(
         isinstance(ours.get("clip_level"), str)
         and given["clip_mode"] is DEFAULT_VARIABLE
     ):
-        # "auto" takes one global norm unless it is given a mode: see `Setting`.
+        # "auto" takes one global norm unless it is given a mode: see `ClipConfig`.
         ours["clip_mode"] = None
     return ours, {k: _KERAS[k](k, v) for k, v in given.items() if k in _KERAS}
 
@@ -278,7 +278,7 @@ def _translate_keras_clipping(given: dict[str, Any]) -> dict[str, Any]:
     return rest | {"clip_level": level, "clip_mode": KERAS_CLIPPING[form]}
 
 
-def _advice(switches: Switches, name: str) -> str:
+def _advice(variant: Variant, name: str) -> str:
     if name == "momentum":
         return (
             "For Keras' `SGD(learning_rate, momentum)`, use `beta_1=momentum` and "
@@ -287,14 +287,14 @@ def _advice(switches: Switches, name: str) -> str:
     if name == "initial_accumulator_value":
         return "Use `b0=sqrt(initial_accumulator_value)`."
     if name in (*_CLIPPING, *KERAS_CLIPPING):
-        return f"To clip, use {switches._replace(clips=True).class_name()}."
+        return f"To clip, use {variant._replace(clips=True).class_name()}."
     if name in ("beta_2", "bias_correction"):
         return "It belongs to the Adam family: use ClipAdam."
-    if name in _OURS and switches.family == "SGD":
+    if name in _OURS and variant.family == "SGD":
         return "For an adaptive step, use ClipRAdaGradD."
     if name == "eta":
-        return f"To reweight, use {switches._replace(reweights=True).class_name()}."
-    return f"It takes: {', '.join([*switches.arguments(), *_KERAS])}."
+        return f"To reweight, use {variant._replace(reweights=True).class_name()}."
+    return f"It takes: {', '.join([*variant.arguments(), *_KERAS])}."
 
 
 def _check_together(ours: dict[str, Any], is_delayed: bool) -> None:

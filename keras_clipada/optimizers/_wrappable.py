@@ -6,7 +6,7 @@ import keras
 
 from keras_clipada._clipping.clip_config import KERAS_CLIPPING
 from keras_clipada._keras import internals
-from keras_clipada.optimizers.base import GuardedOptimizer
+from keras_clipada.optimizers.base import ClipadaOptimizer
 
 
 def check_wrappable(inner: Any) -> None:
@@ -16,7 +16,7 @@ def check_wrappable(inner: Any) -> None:
             "`inner_optimizer` must be an instance of a Keras 3 optimizer, such as "
             f"`keras.optimizers.Lion()`. Received: inner_optimizer={inner!r}"
         )
-    for member in internals.family(inner):
+    for member in internals.with_nested(inner):
         _check_member(member)
     steps = {group.gradient_accumulation_steps for group in internals.groups(inner)}
     if len(steps) > 1:
@@ -36,7 +36,7 @@ def _check_member(optimizer: keras.optimizers.Optimizer) -> None:
             "Under mixed_float16, `compile` then puts a LossScaleOptimizer around "
             f"`Clipped`. Received: {name}"
         )
-    if isinstance(optimizer, GuardedOptimizer):
+    if isinstance(optimizer, ClipadaOptimizer):
         raise ValueError(
             "`inner_optimizer` cannot be from keras_clipada, whose optimizers guard "
             "their steps themselves. Use a class whose name starts with `Clip` without "

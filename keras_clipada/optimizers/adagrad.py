@@ -15,14 +15,14 @@ from keras_clipada.optimizers._arguments import (
     KerasOptions,
     LearningRate,
     Multipliers,
-    Switches,
+    Variant,
     own_arguments,
 )
-from keras_clipada.optimizers.paper import BaseOptimizer
+from keras_clipada.optimizers.paper import PaperOptimizer
 
 
 @keras.saving.register_keras_serializable("keras_clipada")
-class AdaGrad(BaseOptimizer):
+class AdaGrad(PaperOptimizer):
     """AdaGrad with one step size for the whole model: the paper's Algorithm 1.
 
         b^2 = b^2 + |g|^2
@@ -48,7 +48,7 @@ class AdaGrad(BaseOptimizer):
             `gradient_accumulation_steps`.
     """
 
-    _switches = Switches("AdaGrad")
+    _variant = Variant("AdaGrad")
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class AdaGrad(BaseOptimizer):
 
 
 @keras.saving.register_keras_serializable("keras_clipada")
-class AdaGradD(BaseOptimizer):
+class AdaGradD(PaperOptimizer):
     """AdaGrad with delay: the paper's Algorithm 2.
 
     Each step divides by the b from before its own gradient. It does not clip, so one
@@ -91,7 +91,7 @@ class AdaGradD(BaseOptimizer):
             `gradient_accumulation_steps`.
     """
 
-    _switches = Switches("AdaGrad", delayed=True)
+    _variant = Variant("AdaGrad", delayed=True)
 
     def __init__(
         self,
@@ -111,7 +111,7 @@ class AdaGradD(BaseOptimizer):
 
 
 @keras.saving.register_keras_serializable("keras_clipada")
-class RAdaGrad(BaseOptimizer):
+class RAdaGrad(PaperOptimizer):
     """Reweighted AdaGrad: b^2 grows by `eta * |g|^2`.
 
     It neither clips nor delays.
@@ -135,7 +135,7 @@ class RAdaGrad(BaseOptimizer):
             `gradient_accumulation_steps`.
     """
 
-    _switches = Switches("AdaGrad", reweights=True)
+    _variant = Variant("AdaGrad", reweights=True)
 
     def __init__(
         self,
@@ -156,7 +156,7 @@ class RAdaGrad(BaseOptimizer):
 
 
 @keras.saving.register_keras_serializable("keras_clipada")
-class RAdaGradD(BaseOptimizer):
+class RAdaGradD(PaperOptimizer):
     """Reweighted AdaGrad with delay: `ClipRAdaGradD` without clipping.
 
     Args:
@@ -178,7 +178,7 @@ class RAdaGradD(BaseOptimizer):
             `gradient_accumulation_steps`.
     """
 
-    _switches = Switches("AdaGrad", reweights=True, delayed=True)
+    _variant = Variant("AdaGrad", reweights=True, delayed=True)
 
     def __init__(
         self,
@@ -199,7 +199,7 @@ class RAdaGradD(BaseOptimizer):
 
 
 @keras.saving.register_keras_serializable("keras_clipada")
-class ClipAdaGrad(BaseOptimizer):
+class ClipAdaGrad(PaperOptimizer):
     """AdaGrad on clipped gradients.
 
         c   = min(1, clip_level / |g|) * g
@@ -232,7 +232,7 @@ class ClipAdaGrad(BaseOptimizer):
             are other ways to write `clip_level` and `clip_mode`.
     """
 
-    _switches = Switches("AdaGrad", clips=True)
+    _variant = Variant("AdaGrad", clips=True)
 
     def __init__(
         self,
@@ -255,7 +255,7 @@ class ClipAdaGrad(BaseOptimizer):
 
 
 @keras.saving.register_keras_serializable("keras_clipada")
-class ClipAdaGradD(BaseOptimizer):
+class ClipAdaGradD(PaperOptimizer):
     """AdaGrad with delay, on clipped gradients: `ClipRAdaGradD` with `eta=1`.
 
     Args:
@@ -284,7 +284,7 @@ class ClipAdaGradD(BaseOptimizer):
             are other ways to write `clip_level` and `clip_mode`.
     """
 
-    _switches = Switches("AdaGrad", clips=True, delayed=True)
+    _variant = Variant("AdaGrad", clips=True, delayed=True)
 
     def __init__(
         self,
@@ -307,7 +307,7 @@ class ClipAdaGradD(BaseOptimizer):
 
 
 @keras.saving.register_keras_serializable("keras_clipada")
-class ClipRAdaGrad(BaseOptimizer):
+class ClipRAdaGrad(PaperOptimizer):
     """Reweighted AdaGrad on clipped gradients: `ClipRAdaGradD` without delay.
 
     Args:
@@ -338,7 +338,7 @@ class ClipRAdaGrad(BaseOptimizer):
             are other ways to write `clip_level` and `clip_mode`.
     """
 
-    _switches = Switches("AdaGrad", clips=True, reweights=True)
+    _variant = Variant("AdaGrad", clips=True, reweights=True)
 
     def __init__(
         self,
@@ -362,7 +362,7 @@ class ClipRAdaGrad(BaseOptimizer):
 
 
 @keras.saving.register_keras_serializable("keras_clipada")
-class ClipRAdaGradD(BaseOptimizer):
+class ClipRAdaGradD(PaperOptimizer):
     """Clipped, reweighted AdaGrad with delay: Algorithm 3 of arXiv:2406.04443.
 
         c   = min(1, clip_level / |g|) * g
@@ -409,7 +409,7 @@ class ClipRAdaGradD(BaseOptimizer):
         [-0.3, -0.4]
     """
 
-    _switches = Switches("AdaGrad", clips=True, reweights=True, delayed=True)
+    _variant = Variant("AdaGrad", clips=True, reweights=True, delayed=True)
 
     def __init__(
         self,

@@ -16,14 +16,14 @@ from keras_clipada.optimizers._arguments import (
     KerasOptions,
     LearningRate,
     Multipliers,
-    Switches,
+    Variant,
     own_arguments,
 )
-from keras_clipada.optimizers.paper import BaseOptimizer
+from keras_clipada.optimizers.paper import PaperOptimizer
 
 
 @keras.saving.register_keras_serializable("keras_clipada")
-class ClipAdam(BaseOptimizer):
+class ClipAdam(PaperOptimizer):
     """Adam on clipped gradients: Algorithm 4 of arXiv:2406.04443 with eta = 1.
 
         c   = min(1, clip_level / |g|) * g
@@ -67,7 +67,7 @@ class ClipAdam(BaseOptimizer):
         >>> model.compile(optimizer=ClipAdam(1e-3, clip_level="auto"), loss="mse")
     """
 
-    _switches = Switches("Adam", clips=True)
+    _variant = Variant("Adam", clips=True)
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class ClipAdam(BaseOptimizer):
 
 
 @keras.saving.register_keras_serializable("keras_clipada")
-class ClipAdamW(BaseOptimizer):
+class ClipAdamW(PaperOptimizer):
     """`ClipAdam` with the default weight decay of Keras' `AdamW`.
 
     The decay is apart from the gradient, so it is not clipped.
@@ -126,7 +126,7 @@ class ClipAdamW(BaseOptimizer):
             `clip_level` and `clip_mode`.
     """
 
-    _switches = Switches("Adam", clips=True)
+    _variant = Variant("Adam", clips=True)
 
     def __init__(
         self,
@@ -152,7 +152,7 @@ class ClipAdamW(BaseOptimizer):
 
 
 @keras.saving.register_keras_serializable("keras_clipada")
-class ClipRAdam(BaseOptimizer):
+class ClipRAdam(PaperOptimizer):
     """Clipped, reweighted Adam: the paper's Algorithm 4 without delay.
 
     "R" means reweighted, not Rectified Adam: `eta` multiplies each square that enters
@@ -189,7 +189,7 @@ class ClipRAdam(BaseOptimizer):
             are other ways to write `clip_level` and `clip_mode`.
     """
 
-    _switches = Switches("Adam", clips=True, reweights=True)
+    _variant = Variant("Adam", clips=True, reweights=True)
 
     def __init__(
         self,
@@ -215,7 +215,7 @@ class ClipRAdam(BaseOptimizer):
 
 
 @keras.saving.register_keras_serializable("keras_clipada")
-class ClipRAdamD(BaseOptimizer):
+class ClipRAdamD(PaperOptimizer):
     """Clipped, reweighted Adam with delay: the paper's Algorithm 4.
 
     "R" means reweighted, not Rectified Adam. Each step divides by a b that has not
@@ -252,7 +252,7 @@ class ClipRAdamD(BaseOptimizer):
             are other ways to write `clip_level` and `clip_mode`.
     """
 
-    _switches = Switches("Adam", clips=True, reweights=True, delayed=True)
+    _variant = Variant("Adam", clips=True, reweights=True, delayed=True)
 
     def __init__(
         self,
@@ -278,7 +278,7 @@ class ClipRAdamD(BaseOptimizer):
 
 
 @keras.saving.register_keras_serializable("keras_clipada")
-class RAdamD(BaseOptimizer):
+class RAdamD(PaperOptimizer):
     """Reweighted Adam with delay: `ClipRAdamD` without clipping, and with its hazard.
 
     "R" means reweighted, not Rectified Adam.
@@ -303,7 +303,7 @@ class RAdamD(BaseOptimizer):
             `gradient_accumulation_steps`.
     """
 
-    _switches = Switches("Adam", reweights=True, delayed=True)
+    _variant = Variant("Adam", reweights=True, delayed=True)
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import keras
 
 from keras_clipada._backends import make_runner, ops
-from keras_clipada._clipping.clip_config import KerasClipping, Setting
+from keras_clipada._clipping.clip_config import ClipConfig, KerasClipping
 from keras_clipada._clipping.clippers import make_clipper
 from keras_clipada._keras import callers, internals, loss_scale
 from keras_clipada._saving.config import DECAY_KEY, loaded, saved, variable
@@ -17,10 +17,10 @@ from keras_clipada._step.averages import warn_of_coarse_averages
 from keras_clipada._step.dropped_batches import LossScale
 from keras_clipada._step.outcome import Guard, largest_square
 from keras_clipada._step.skip_warning import SkipWarning
-from keras_clipada._step.statistics import Record
+from keras_clipada._step.statistics import Statistics
 from keras_clipada._step.step import Step
 
-_Guarded = TypeVar("_Guarded", bound="GuardedOptimizer")
+_Ours = TypeVar("_Ours", bound="ClipadaOptimizer")
 
 
 class Argument:
@@ -57,10 +57,10 @@ class _ClipArgument(Argument):
     )
 
     def _read(self, optimizer: Any) -> Any:
-        return getattr(optimizer._setting, self._name.removeprefix("clip_"))
+        return getattr(optimizer._clip_config, self._name.removeprefix("clip_"))
 
 
-class GuardedOptimizer(keras.optimizers.Optimizer):
+class ClipadaOptimizer(keras.optimizers.Optimizer):
     """An optimizer that takes our step. A subclass gives it a window and an updater."""
 
     clip_level = _ClipArgument()
@@ -78,11 +78,11 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
         runner = make_runner(self, arguments["jit_compile"])
         super().__init__(**keras_options)
         self._runner = runner
-        self._setting = Setting(
+        self._clip_config = ClipConfig(
             arguments.get("clip_level"), arguments.get("clip_mode", "global")
         )
-        self._record = Record(
-            Counters(self), internals.batch_count(self), self._setting
+        self._statistics = Statistics(
+            Counters(self), internals.batch_count(self), self._clip_config
         )
         # A level that is a variable becomes part of the optimizer's state here.
         self._arguments = arguments
@@ -100,17 +100,17 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
     @property
     def grad_norm(self) -> keras.Variable:
         """The global norm, before clipping, of the last update that was applied."""
-        return self._record.counters.grad_norm
+        return self._statistics.counters.grad_norm
 
     @property
     def clipped_steps(self) -> keras.Variable:
         """The number of updates in which anything was clipped."""
-        return self._record.counters.clipped_steps
+        return self._statistics.counters.clipped_steps
 
     @property
     def skipped_steps(self) -> keras.Variable:
         """The number of updates that were skipped: non-finite, or by `skip_above`."""
-        return self._record.counters.skipped_steps
+        return self._statistics.counters.skipped_steps
 
     @property
     def variable_norms(self) -> keras.Variable:
@@ -118,7 +118,7 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
 
         It is a vector, in the order of the variables that the optimizer was built for.
         """
-        norms = self._record.counters.variable_norms
+        norms = self._statistics.counters.variable_norms
         if norms is None:
             raise AttributeError(
                 "`variable_norms` needs an optimizer that was made with "
@@ -134,27 +134,30 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
         self._exclusions.restore(self, variables)
         super().build(variables)
         warn_of_coarse_averages(self)
-        known, setting = internals.model_variables(self), self._setting
+        known, clip_config = internals.model_variables(self), self._clip_config
         clipper = make_clipper(
-            setting.made_level, setting.made_mode, known, setting.state_mode
+            clip_config.constructor_level,
+            clip_config.constructor_mode,
+            known,
+            clip_config.state_mode,
         )
         state = ClipperState(self, clipper.state_shapes())
         self._step = Step(
             runner=self._runner,
             variables=known,
-            setting=setting,
+            clip_config=clip_config,
             clipper=clipper,
             state=state,
-            record=self._record,
+            statistics=self._statistics,
             guard=Guard(
                 self._runner,
                 state,
-                self._record,
+                self._statistics,
                 self.skip_nonfinite,
                 self._arguments.get("skip_above"),
                 largest_square(known),
             ),
-            left_out=frozenset(
+            overwritten=frozenset(
                 i for i, v in enumerate(known) if internals.is_overwritten(v)
             ),
         )
@@ -192,7 +195,7 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
             # `fit` is passing on an error, which one from here would hide.
             return
         super().finalize_variable_values(var_list)
-        if any(member.use_ema for member in internals.family(self)):
+        if any(member.use_ema for member in internals.with_nested(self)):
             ops.unshare(var_list)
         skipped = int(self.skipped_steps.numpy())
         self._skip_warning.end_fit(type(self).__name__, skipped, skips_spikes(self))
@@ -203,7 +206,7 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
     def _end_build(self) -> None:
         """Add the variables that come after a subclass's."""
         if self.track_variables:
-            self._record.counters.add_variable_norms(self)
+            self._statistics.counters.add_variable_norms(self)
         internals.keep_decay_last(self)
 
     def _join(self, wrapper: loss_scale.LossScaleOptimizer | None) -> None:
@@ -212,43 +215,43 @@ class GuardedOptimizer(keras.optimizers.Optimizer):
         loss_scale.load_inner_apart(wrapper)
         loss_scale.drop_together(wrapper, self._runner.all_agree)
         if self.skip_nonfinite:
-            note_drop = LossScale(wrapper, self._record).note_drop
+            note_drop = LossScale(wrapper, self._statistics).note_drop
             loss_scale.before_each_drop(wrapper, note_drop)
 
     def _has_decay_variable(self) -> bool:
         return isinstance(getattr(self, "weight_decay", None), keras.Variable)
 
     def _saved_arguments(self) -> dict[str, Any]:
-        config = saved(self._arguments, self._setting.assigned)
+        config = saved(self._arguments, self._clip_config.assigned)
         if self._has_decay_variable():
             config[DECAY_KEY] = True
         return config
 
     @staticmethod
     def _load(
-        make: Callable[[dict[str, Any]], _Guarded],
+        make: Callable[[dict[str, Any]], _Ours],
         config: dict[str, Any],
         custom_objects: dict[str, Any] | None,
-    ) -> _Guarded:
+    ) -> _Ours:
         """Return what `make` makes of the arguments, with what was assigned later."""
         arguments, assigned = loaded(config, custom_objects)
         has_decay_variable = arguments.pop(DECAY_KEY, False)
         optimizer = make(arguments)
-        optimizer._setting.assigned = assigned
+        optimizer._clip_config.assigned = assigned
         if has_decay_variable:
             decay = variable(optimizer.weight_decay, "weight_decay")
             optimizer.weight_decay = decay
         return optimizer
 
 
-def skips_spikes(optimizer: GuardedOptimizer) -> bool:
+def skips_spikes(optimizer: ClipadaOptimizer) -> bool:
     return getattr(optimizer, "skip_above", None) is not None
 
 
-def find_guarded(optimizer: Any) -> GuardedOptimizer | None:
+def find_ours(optimizer: Any) -> ClipadaOptimizer | None:
     """Return our optimizer, which may be inside a `LossScaleOptimizer`."""
     candidates = optimizer, getattr(optimizer, "inner_optimizer", None)
-    return next((c for c in candidates if isinstance(c, GuardedOptimizer)), None)
+    return next((c for c in candidates if isinstance(c, ClipadaOptimizer)), None)
 
 
 def inner_name(optimizer: Any) -> str:
@@ -256,11 +259,11 @@ def inner_name(optimizer: Any) -> str:
     return type(getattr(optimizer, "inner_optimizer", optimizer)).__name__
 
 
-def record_of(optimizer: GuardedOptimizer) -> Record:
+def statistics_of(optimizer: ClipadaOptimizer) -> Statistics:
     """Return the record, which is private to users but not to the diagnostics."""
-    return optimizer._record
+    return optimizer._statistics
 
 
-def mark_guarded(optimizer: GuardedOptimizer) -> None:
+def mark_guarded(optimizer: ClipadaOptimizer) -> None:
     """Keep the warning at the end of this `fit` from advising `NonFiniteGuard`."""
     optimizer._skip_warning.is_guarded = True

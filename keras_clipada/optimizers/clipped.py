@@ -9,9 +9,9 @@ from keras_clipada._keras import internals
 from keras_clipada._keras.wrapper import WrappingOptimizer
 from keras_clipada._saving.exclusions import EXCLUSIONS_KEY
 from keras_clipada._saving.layout import Layout, inner_layout
-from keras_clipada._step.accumulation import InnerWindow, single_batch
+from keras_clipada._step.accumulation import InnerAccumulation, single_batch
 from keras_clipada._step.inner import Inner, InnerUpdater
-from keras_clipada._types import ClipMode, Dials, Gradients
+from keras_clipada._types import ClipMode, Gradients, StepScalars
 from keras_clipada.optimizers._arguments import (
     DEFAULT_GLOBAL,
     DEFAULT_LEVEL,
@@ -22,11 +22,11 @@ from keras_clipada.optimizers._arguments import (
     own_arguments,
 )
 from keras_clipada.optimizers._wrappable import check_wrappable
-from keras_clipada.optimizers.base import GuardedOptimizer
+from keras_clipada.optimizers.base import ClipadaOptimizer
 
 
 @keras.saving.register_keras_serializable("keras_clipada")
-class Clipped(GuardedOptimizer, WrappingOptimizer):
+class Clipped(ClipadaOptimizer, WrappingOptimizer):
     """Any Keras optimizer, fed with clipped gradients and kept from non-finite ones.
 
         c = min(1, clip_level / |g|) * g
@@ -126,8 +126,8 @@ class Clipped(GuardedOptimizer, WrappingOptimizer):
         return inner_layout(self.inner_optimizer)
 
     def _take_step(self, gradients: Gradients) -> None:
-        inner = Inner(self.inner_optimizer, self._runner, self._step.left_out)
-        window = InnerWindow(inner) if inner.steps > 1 else single_batch
-        updater = InnerUpdater(inner, self._record.counters.updates)
-        dials = Dials(level=self._setting.level_at(inner.batch_count()))
-        self._step.take(gradients, dials, window, updater)
+        inner = Inner(self.inner_optimizer, self._runner, self._step.overwritten)
+        window = InnerAccumulation(inner) if inner.steps > 1 else single_batch
+        updater = InnerUpdater(inner, self._statistics.counters.updates)
+        scalars = StepScalars(level=self._clip_config.level_at(inner.batch_count()))
+        self._step.take(gradients, scalars, window, updater)

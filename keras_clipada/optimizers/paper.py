@@ -11,23 +11,23 @@ from keras_clipada._keras import internals
 from keras_clipada._keras.hooks import HookedOptimizer
 from keras_clipada._saving.exclusions import EXCLUSIONS_KEY
 from keras_clipada._saving.layout import Layout, own_layout
-from keras_clipada._saving.multipliers import Factors
+from keras_clipada._saving.multipliers import RateMultipliers
 from keras_clipada._saving.variables import RuleState, iterations
-from keras_clipada._step.accumulation import OwnWindow, single_batch
+from keras_clipada._step.accumulation import OwnAccumulation, single_batch
 from keras_clipada._step.rule import Rule
-from keras_clipada._step.rule_update import Descent
-from keras_clipada._step.step import Window
+from keras_clipada._step.rule_update import RuleUpdate
+from keras_clipada._step.step import Accumulation
 from keras_clipada._step.updaters import choose_updater, decay_moves
 from keras_clipada._step.weights import Weights
-from keras_clipada._types import Dials, Gradients, Tensor
-from keras_clipada.optimizers._arguments import Switches, check_arguments
-from keras_clipada.optimizers.base import Argument, GuardedOptimizer
+from keras_clipada._types import Gradients, StepScalars, Tensor
+from keras_clipada.optimizers._arguments import Variant, check_arguments
+from keras_clipada.optimizers.base import Argument, ClipadaOptimizer
 
 
-class BaseOptimizer(GuardedOptimizer, HookedOptimizer):
+class PaperOptimizer(ClipadaOptimizer, HookedOptimizer):
     """The base of the paper's optimizers."""
 
-    _switches: ClassVar[Switches]
+    _variant: ClassVar[Variant]
 
     learning_rate_multipliers = Argument()
     eta = Argument()
@@ -39,11 +39,11 @@ class BaseOptimizer(GuardedOptimizer, HookedOptimizer):
     bias_correction = Argument()
 
     def __init__(self, **given: Any) -> None:
-        ours, options = check_arguments(type(self).__name__, self._switches, given)
+        ours, options = check_arguments(type(self).__name__, self._variant, given)
         super().__init__(ours, **options)
         constants = {f.name: ours[f.name] for f in fields(Rule) if f.name in ours}
-        self._rule = Rule(delayed=self._switches.delayed, **constants)
-        self._multipliers = Factors()
+        self._rule = Rule(delayed=self._variant.delayed, **constants)
+        self._multipliers = RateMultipliers()
 
     def build(self, variables: Sequence[Any]) -> None:
         """Create the optimizer's state for `variables`."""
@@ -54,7 +54,9 @@ class BaseOptimizer(GuardedOptimizer, HookedOptimizer):
         super().build(variables)
         state = RuleState(self, self._rule)
         weights = Weights(internals.model_variables(self), state)
-        self._descent = Descent(self._rule, state, weights, self._updates_in_slots)
+        self._rule_update = RuleUpdate(
+            self._rule, state, weights, self._updates_in_slots
+        )
         self._end_build()
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
@@ -65,7 +67,7 @@ class BaseOptimizer(GuardedOptimizer, HookedOptimizer):
         Called without `apply`, it does none of those, and adds the gradient to any
         shared b.
         """
-        self._descent.move(internals.index(self, variable), gradient, learning_rate)
+        self._rule_update.move(internals.index(self, variable), gradient, learning_rate)
 
     def get_config(self) -> dict[str, Any]:
         """Return the arguments, for saving."""
@@ -80,11 +82,11 @@ class BaseOptimizer(GuardedOptimizer, HookedOptimizer):
     @classmethod
     def from_config(
         cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
-    ) -> "BaseOptimizer":
+    ) -> "PaperOptimizer":
         """Return the optimizer that `get_config` describes."""
         config = dict(config)
         exclusions = config.pop(EXCLUSIONS_KEY, None)
-        factors = Factors.load(config)
+        factors = RateMultipliers.load(config)
         make = partial(super().from_config, custom_objects=custom_objects)
         optimizer = cls._load(make, config, custom_objects)
         optimizer._multipliers = factors
@@ -92,33 +94,35 @@ class BaseOptimizer(GuardedOptimizer, HookedOptimizer):
         return optimizer
 
     def _layout(self) -> Layout:
-        return own_layout(self, self._setting, self._rule)
+        return own_layout(self, self._clip_config, self._rule)
 
     def _updates_in_slots(self) -> Tensor:
         # As in Keras, setting `iterations` back starts the bias correction again.
-        return ops.minimum(ops.read(self._record.counters.updates), iterations(self))
+        return ops.minimum(
+            ops.read(self._statistics.counters.updates), iterations(self)
+        )
 
     def _take_step(self, gradients: Gradients) -> None:
         method = getattr(self.update_step, "__func__", None)
         updater = choose_updater(
             self,
-            self._descent,
+            self._rule_update,
             self._runner,
             multipliers=self._multipliers.values,
-            clips=self._setting.level is not None,
-            is_overridden=method is not BaseOptimizer.update_step,
+            clips=self._clip_config.level is not None,
+            is_overridden=method is not PaperOptimizer.update_step,
         )
-        dials = Dials(
+        scalars = StepScalars(
             rate=ops.as_gradient(self.learning_rate),
             decay=ops.as_gradient(self.weight_decay) if decay_moves(self) else None,
-            level=self._setting.level_at(internals.batch_count(self)),
+            level=self._clip_config.level_at(internals.batch_count(self)),
         )
-        self._step.take(gradients, dials, self._window(), updater)
+        self._step.take(gradients, scalars, self._accumulation(), updater)
 
-    def _window(self) -> Window:
+    def _accumulation(self) -> Accumulation:
         steps = self.gradient_accumulation_steps
         if not steps:
             return single_batch
         sums, count = internals.gradient_sums(self), internals.batch_count(self)
-        variables, overwritten = self._step.variables, self._step.left_out
-        return OwnWindow(steps, sums, count, self._runner, variables, overwritten)
+        variables, overwritten = self._step.variables, self._step.overwritten
+        return OwnAccumulation(steps, sums, count, self._runner, variables, overwritten)

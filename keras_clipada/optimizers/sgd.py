@@ -13,14 +13,14 @@ from keras_clipada.optimizers._arguments import (
     JitCompile,
     LearningRate,
     Multipliers,
-    Switches,
+    Variant,
     own_arguments,
 )
-from keras_clipada.optimizers.paper import BaseOptimizer
+from keras_clipada.optimizers.paper import PaperOptimizer
 
 
 @keras.saving.register_keras_serializable("keras_clipada")
-class ClipSGD(BaseOptimizer):
+class ClipSGD(PaperOptimizer):
     """SGD on clipped gradients: the paper's Algorithm 3 with eta = 0 and b0 = 1.
 
         x = x - learning_rate * min(1, clip_level / |g|) * g
@@ -51,7 +51,7 @@ class ClipSGD(BaseOptimizer):
             are other ways to write `clip_level` and `clip_mode`.
     """
 
-    _switches = Switches("SGD", clips=True)
+    _variant = Variant("SGD", clips=True)
 
     def __init__(
         self,

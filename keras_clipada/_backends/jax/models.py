@@ -71,8 +71,8 @@ def watched(model: keras.Model, watcher: Watcher) -> TrainFunction:
             before = watcher.before()
         logs, state = train_step(state, data)
         with holding(state):
-            is_spoiled = watcher.is_spoiled(before)
-            watcher.mend(before, is_spoiled)
-            return watcher.logs(logs, is_spoiled), _values(*groups)
+            is_nonfinite = watcher.is_nonfinite(before)
+            watcher.restore(before, is_nonfinite)
+            return watcher.logs(logs, is_nonfinite), _values(*groups)
 
     return model_internals.train_function_for(model, step)

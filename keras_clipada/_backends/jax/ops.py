@@ -1,5 +1,6 @@
 """Tensors and variables on JAX."""
 
+import builtins
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -21,15 +22,15 @@ exp = jnp.exp
 expm1 = jnp.expm1
 fused_kernel = None
 isfinite = jnp.isfinite
-largest = jnp.max
+max = jnp.max
 log = jnp.log
 maximum = jnp.maximum
 minimum = jnp.minimum
 reshape = jnp.reshape
-some = jnp.any
+any = jnp.any
 sqrt = jnp.sqrt
 stack = jnp.stack
-total = jnp.sum
+sum = jnp.sum
 where = jnp.where
 
 
@@ -81,7 +82,7 @@ def row_ranges(x: Tensor) -> tuple[Tensor, Tensor]:
     return jnp.min(x, axis=-1), jnp.max(x, axis=-1)
 
 
-def row_totals(x: Tensor) -> Tensor:
+def row_sums(x: Tensor) -> Tensor:
     return jnp.sum(x, axis=-1)
 
 
@@ -97,7 +98,7 @@ def pick(gradient: Tensor, shape: Shape, at: tuple[int, ...]) -> Tensor:
 
 def _is_sharded_by_type(x: Any) -> bool:
     """Say whether JAX's explicit sharding has split `x`. JAX 0.5 has none."""
-    return hasattr(x.aval, "sharding") and any(x.aval.sharding.spec)
+    return hasattr(x.aval, "sharding") and builtins.any(x.aval.sharding.spec)
 
 
 def _gathered(x: Any, index: Any) -> Tensor:
@@ -118,7 +119,7 @@ def read(variable: Variable, rows: Tensor | None = None) -> Tensor:
     return variable.value
 
 
-snapshot = read
+read_copy = read
 
 
 def fetcher(

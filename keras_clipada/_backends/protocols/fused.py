@@ -7,7 +7,7 @@ from typing import NamedTuple
 from keras_clipada._types import Gradients, Operand, Tensor, Variable
 
 
-class Clip(NamedTuple):
+class KernelScaling(NamedTuple):
     """c = clamp(g * factor, -bound, bound). What is None is left out.
 
     `factor` is a scalar, a vector with one value a variable, or a list with a vector
@@ -28,16 +28,16 @@ class FusedUpdate:
         x = x * (1 - k * shrinkage)                   # if it is decayed
         m = m + (1 - beta_1) * (c - m)                # m = c where there is no slot
         S = S + weight * c^2 - forget * S             # if S is a slot
-        x = x - k * rate * scale * m / (sqrt(floor + S) + epsilon)
+        x = x - k * rate * step_factor * m / (sqrt(floor + S) + epsilon)
 
-    Where S is not a slot there is no division, and `scale` may hold one value a
+    Where S is not a slot there is no division, and `step_factor` may hold one value a
     variable. `masters` are the float32 copies of half-precision variables.
     `is_adam` says that m and S are slots, `weight` is `forget`, `floor` is 0 and
     nothing is delayed.
     """
 
     variables: list[Variable]
-    clip: Clip
+    scaling: KernelScaling
     momentums: list[Variable | None]
     accumulators: list[Variable | None]
     masters: list[Variable | None]
@@ -45,7 +45,7 @@ class FusedUpdate:
     decayed: Sequence[bool]
     shrinkage: Tensor
     rate: Tensor
-    scale: Tensor
+    step_factor: Tensor
     weight: Tensor
     floor: Tensor
     beta_1: float

@@ -40,8 +40,8 @@ class Lists:
     def exceeds(self, values: Gradients, bound: Operand) -> Tensor:
         """Say whether the size of any entry is above `bound`."""
         ops = self.ops
-        each = [ops.some(abs(g) > bound) for g in values if g is not None]
-        return ops.some(ops.stack(each))
+        each = [ops.any(abs(g) > bound) for g in values if g is not None]
+        return ops.any(ops.stack(each))
 
     def clip(self, values: Gradients, bound: Operand) -> Gradients:
         return [None if g is None else self.ops.clip(g, -bound, bound) for g in values]

@@ -25,14 +25,14 @@ class Watcher(Protocol):
     def before(self) -> Any:
         """Return a nest of tensors, which the other methods are given."""
 
-    def is_spoiled(self, before: Any) -> Tensor:
+    def is_nonfinite(self, before: Any) -> Tensor:
         """Say whether the step has spoiled this replica's state."""
 
-    def mend(self, before: Any, is_spoiled: Tensor) -> None:
-        """Write to this replica's variables. `is_spoiled` is the same on all."""
+    def restore(self, before: Any, is_nonfinite: Tensor) -> None:
+        """Write to this replica's variables. `is_nonfinite` is the same on all."""
 
-    def logs(self, logs: Any, is_spoiled: Tensor) -> Any:
-        """Return the step's logs as they are after `mend`."""
+    def logs(self, logs: Any, is_nonfinite: Tensor) -> Any:
+        """Return the step's logs as they are after `restore`."""
 
 
 class ModelBackend(Protocol):

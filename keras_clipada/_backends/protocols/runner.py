@@ -5,18 +5,18 @@ from typing import NamedTuple, TypeAlias
 
 import keras
 
-from keras_clipada._types import Dials, Gradients, JitCompile, Tensor, Variable
+from keras_clipada._types import Gradients, JitCompile, StepScalars, Tensor, Variable
 
 Action: TypeAlias = Callable[[], None]
 # Takes the summed gradients.
-DeviceStep: TypeAlias = Callable[[Gradients, Dials], None]
+DeviceStep: TypeAlias = Callable[[Gradients, StepScalars], None]
 
 
 class Decision(NamedTuple):
     """A step that has been worked out, and has written nothing yet.
 
     Attributes:
-        holds: Whether what a hopeful decision assumes was true.
+        holds: Whether what a first try assumes was true.
         for_host: The scalars and short vectors that a step run from Python must read.
     """
 
@@ -45,21 +45,21 @@ class Runner:
         self,
         step: DeviceStep,
         gradients: Gradients,
-        dials: Dials,
-        settings: Callable[[], Hashable],
+        scalars: StepScalars,
+        compile_key: Callable[[], Hashable],
     ) -> None:
-        """Call `step` on each device, or a compiled copy with the same `settings`."""
-        step(gradients, dials)
+        """Call `step` on each device, or a compiled copy with the same `compile_key`."""
+        step(gradients, scalars)
 
     def all_agree(self, condition: Tensor) -> Tensor:
         """Return a condition on which all replicas take the same branch."""
         return condition
 
     def settle(self, decide: Callable[[bool], Decision]) -> None:
-        """Carry out `decide(is_hopeful)`.
+        """Carry out `decide(assume_no_overflow)`.
 
-        A hopeful decision assumes that no norm overflows, and that the clipper's state
-        needs no converting. It may be carried out only if that `holds`.
+        A first try assumes that no norm overflows, and that the clipper's
+        state needs no converting. It may be carried out only if that `holds`.
         """
         decide(False).carry_out()
 

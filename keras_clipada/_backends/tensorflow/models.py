@@ -73,7 +73,7 @@ def row_squares(model: keras.Model) -> RowSquares:
 
 def watched(model: keras.Model, watcher: Watcher) -> TrainFunction:
     train_step = model.train_step
-    anchor = internals.batch_count(internals.family(model)[1])
+    anchor = internals.batch_count(internals.with_nested(model)[1])
 
     def step(data: Any) -> Any:
         if tf.executing_eagerly():
@@ -81,9 +81,11 @@ def watched(model: keras.Model, watcher: Watcher) -> TrainFunction:
             model_internals.build_for(model, data)
         before = watcher.before()
         logs = train_step(data)
-        votes = tf.cast(watcher.is_spoiled(before), tf.float32)
-        is_spoiled = tf.distribute.get_replica_context().all_reduce("SUM", votes) > 0
-        on_each_device(anchor, lambda _, *both: watcher.mend(*both), before, is_spoiled)
-        return watcher.logs(logs, is_spoiled)
+        votes = tf.cast(watcher.is_nonfinite(before), tf.float32)
+        is_nonfinite = tf.distribute.get_replica_context().all_reduce("SUM", votes) > 0
+        on_each_device(
+            anchor, lambda _, *both: watcher.restore(*both), before, is_nonfinite
+        )
+        return watcher.logs(logs, is_nonfinite)
 
     return model_internals.train_function_for(model, step)

@@ -23,16 +23,16 @@ exp = tf.exp
 expm1 = tf.math.expm1
 fused_kernel = None
 isfinite = tf.math.is_finite
-largest = tf.reduce_max
+max = tf.reduce_max
 log = tf.math.log
 maximum = tf.maximum
 minimum = tf.minimum
 reshape = tf.reshape
-some = tf.reduce_any
+any = tf.reduce_any
 split = tf.split
 sqrt = tf.sqrt
 stack = tf.stack
-total = tf.reduce_sum
+sum = tf.reduce_sum
 
 
 def cast(x: Any, dtype: str) -> Tensor:
@@ -78,7 +78,7 @@ def row_ranges(x: Tensor) -> tuple[Tensor, Tensor]:
     return tf.reduce_min(x, axis=-1), tf.reduce_max(x, axis=-1)
 
 
-def row_totals(x: Tensor) -> Tensor:
+def row_sums(x: Tensor) -> Tensor:
     return tf.reduce_sum(x, axis=-1)
 
 
@@ -109,7 +109,7 @@ def read(variable: Variable, rows: Tensor | None = None) -> Tensor:
     return tf.gather(native(variable), rows)
 
 
-snapshot = read
+read_copy = read
 
 
 def fetcher(

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_clipada._backends.protocols.runner import Action, DeviceStep, Runner
 from keras_clipada._backends.tensorflow import branches, sparse
 from keras_clipada._keras import global_state, internals, one_device
-from keras_clipada._types import Dials, Gradients, JitCompile, Tensor, Variable
+from keras_clipada._types import Gradients, JitCompile, StepScalars, Tensor, Variable
 
 # `jit_compile="auto"` leaves larger models to the graph executor, because XLA's
 # compile time grows with the number of variables.
@@ -46,7 +46,7 @@ class TensorFlowRunner(Runner):
         if context.num_replicas_in_sync > 1:
             sums = context.all_reduce(tf.distribute.ReduceOp.SUM, sums)
         return [
-            self._settle(sums[index], variable, index in keeps_rows)
+            self._without_repeats(sums[index], variable, index in keeps_rows)
             if index in sums
             else gradients[index]
             for index, variable in enumerate(variables)
@@ -56,24 +56,24 @@ class TensorFlowRunner(Runner):
         self,
         step: DeviceStep,
         gradients: Gradients,
-        dials: Dials,
-        settings: Callable[[], Hashable],
+        scalars: StepScalars,
+        compile_key: Callable[[], Hashable],
     ) -> None:
-        def on_device(anchor: Any, gradients: Gradients, dials: Dials) -> None:
+        def on_device(anchor: Any, gradients: Gradients, scalars: StepScalars) -> None:
             self._has_rows = any(isinstance(g, tf.IndexedSlices) for g in gradients)
             if not self._compiles():
-                step(gradients, dials)
+                step(gradients, scalars)
                 return
             # A trace holds one device's variables.
-            key = None if anchor is None else anchor.device, settings()
+            key = None if anchor is None else anchor.device, compile_key()
             if key not in self._compiled:
                 self._compiled[key] = tf.function(
                     step, jit_compile=True, autograph=False
                 )
-            self._compiled[key](gradients, dials)
+            self._compiled[key](gradients, scalars)
 
         anchor = internals.batch_count(self._optimizer)
-        on_each_device(anchor, on_device, gradients, dials)
+        on_each_device(anchor, on_device, gradients, scalars)
 
     def all_agree(self, condition: Tensor) -> Tensor:
         # Otherwise Keras follows the first replica, and our guard sees the others.
@@ -90,7 +90,7 @@ class TensorFlowRunner(Runner):
 
         # Selecting would pass over a whole table, of which a few rows have changed.
         if branches.selects() and not self._has_rows:
-            branches.undo_unless(condition, run_all, self._variables())
+            branches.undo_unless(condition, run_all, self._all_variables())
         else:
             tf.cond(condition, run_all, lambda: None)
 
@@ -107,11 +107,11 @@ class TensorFlowRunner(Runner):
             else g
             for g, v in zip(gradients, variables, strict=True)
         ]
-        members = internals.family(inner) if tf.distribute.has_strategy() else []
+        members = internals.with_nested(inner) if tf.distribute.has_strategy() else []
         with one_device.on_this_device(members):
             inner.apply(gradients, variables)
 
-    def _settle(
+    def _without_repeats(
         self, gradient: tf.Tensor, variable: Variable, keeps_rows: bool
     ) -> Tensor:
         """Return a gradient in which no row occurs twice, and of a steady shape."""
@@ -139,9 +139,9 @@ class TensorFlowRunner(Runner):
 
     def _has_one_device(self) -> bool:
         """An XLA function cannot reach a variable on another device."""
-        return len({branches.native(v).device for v in self._variables()}) == 1
+        return len({branches.native(v).device for v in self._all_variables()}) == 1
 
-    def _variables(self) -> list[Variable]:
+    def _all_variables(self) -> list[Variable]:
         variables = (
             internals.model_variables(self._optimizer) + self._optimizer.variables
         )

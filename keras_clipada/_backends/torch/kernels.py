@@ -47,7 +47,7 @@ def run(update: FusedUpdate) -> bool:
         return False
 
     first = wholes[0]
-    is_plain = first.m is None and first.s is None and update.clip.bound is None
+    is_plain = first.m is None and first.s is None and update.scaling.bound is None
     has_halves = any(master is not None for master in update.masters)
     if not first.x.is_cpu or (is_plain and not has_halves):
         limit = ACCELERATOR_BATCH
@@ -73,8 +73,8 @@ def run(update: FusedUpdate) -> bool:
 
 
 def _wholes(update: FusedUpdate) -> list[_Piece]:
-    count, clip = len(update.variables), update.clip
-    factors: Any = [1.0] * count if clip.factor is None else clip.factor
+    count, scaling = len(update.variables), update.scaling
+    factors: Any = [1.0] * count if scaling.factor is None else scaling.factor
     if isinstance(factors, Tensor):
         factors = host.per_variable(factors, count)
     rate = host.number(update.rate)
@@ -86,18 +86,18 @@ def _wholes(update: FusedUpdate) -> list[_Piece]:
             _value(s),
             None if master is None else x.value,
             factor,
-            rate * scale,
+            rate * step_factor,
             decayed,
             multiplier,
         )
-        for x, g, m, s, master, factor, scale, decayed, multiplier in zip(
+        for x, g, m, s, master, factor, step_factor, decayed, multiplier in zip(
             update.variables,
-            clip.gradients,
+            scaling.gradients,
             update.momentums,
             update.accumulators,
             update.masters,
             factors,
-            host.per_variable(update.scale, count),
+            host.per_variable(update.step_factor, count),
             update.decayed,
             update.multipliers,
             strict=True,
@@ -163,8 +163,8 @@ def _descend(
 def _update_slots(update: FusedUpdate, columns: _Piece, rates: list[float]) -> None:
     x, g, m, s, *_ = columns
     c = _scaled(g, columns.factor)
-    if update.clip.bound is not None:
-        c = clamped(c, host.number(update.clip.bound))
+    if update.scaling.bound is not None:
+        c = clamped(c, host.number(update.scaling.bound))
     epsilon = host.number(update.epsilon)
     if update.is_adam and epsilon:
         _adam(update, x, c, m, s, rates[0], epsilon)

@@ -108,8 +108,8 @@ def watched(model: keras.Model, watcher: Watcher) -> TrainFunction:
         before = watcher.before()
         logs = train_function(data)
         with torch.no_grad():
-            is_spoiled = watcher.is_spoiled(before)
-            watcher.mend(before, is_spoiled)
-            return watcher.logs(logs, is_spoiled)
+            is_nonfinite = watcher.is_nonfinite(before)
+            watcher.restore(before, is_nonfinite)
+            return watcher.logs(logs, is_nonfinite)
 
     return step

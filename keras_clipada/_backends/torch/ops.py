@@ -23,7 +23,7 @@ column_squares = pieces.column_squares
 exp = torch.exp
 expm1 = torch.expm1
 isfinite = torch.isfinite
-largest = torch.max
+max = torch.max
 log = torch.log
 maximum = torch.clamp_min
 minimum = torch.clamp_max
@@ -32,7 +32,7 @@ split = torch.split
 sqrt = torch.sqrt
 stack = torch.stack
 sum_of_squares = pieces.sum_of_squares
-total = torch.sum
+sum = torch.sum
 where = torch.where
 
 
@@ -62,7 +62,7 @@ def may_hold(condition: torch.Tensor) -> bool:
     return not is_free or bool(host.number(condition))
 
 
-def some(x: torch.Tensor) -> Tensor:
+def any(x: torch.Tensor) -> Tensor:
     return gathered(x.any())
 
 
@@ -82,7 +82,7 @@ def row_ranges(x: torch.Tensor) -> tuple[Tensor, Tensor]:
     return torch.aminmax(x, dim=-1)
 
 
-def row_totals(x: torch.Tensor) -> Tensor:
+def row_sums(x: torch.Tensor) -> Tensor:
     return x.sum(-1)
 
 
@@ -115,7 +115,7 @@ def read(variable: Variable, rows: Tensor | None = None) -> Tensor:
     return variable.value
 
 
-def snapshot(variable: Variable) -> Tensor:
+def read_copy(variable: Variable) -> Tensor:
     return variable.value.detach().clone()
 
 

@@ -17,10 +17,10 @@ class TorchRunner(Runner):
 
     def settle(self, decide: Callable[[bool], Decision]) -> None:
         # Asking first whether the norms overflowed would be a second wait, every step.
-        for is_hopeful in (True, False):
-            decision = decide(is_hopeful)
+        for assume_no_overflow in (True, False):
+            decision = decide(assume_no_overflow)
             with host.read_ahead([decision.holds, *decision.for_host]):
-                if not is_hopeful or host.number(decision.holds):
+                if not assume_no_overflow or host.number(decision.holds):
                     decision.carry_out()
                     return
 

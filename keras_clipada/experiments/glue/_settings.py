@@ -8,7 +8,7 @@ import keras
 
 import keras_clipada
 from keras_clipada.experiments._errors import InputError
-from keras_clipada.optimizers.paper import BaseOptimizer
+from keras_clipada.optimizers.paper import PaperOptimizer
 from keras_clipada.schedules import WarmupLinearDecay
 
 TASKS = ("cola", "rte")
@@ -16,7 +16,7 @@ TASKS = ("cola", "rte")
 _CLASSES = {"Adam": keras.optimizers.Adam} | {
     name: member
     for name, member in inspect.getmembers(keras_clipada, inspect.isclass)
-    if issubclass(member, BaseOptimizer)
+    if issubclass(member, PaperOptimizer)
 }
 
 # From the paper's section 4 and appendix D.2.
