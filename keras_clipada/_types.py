@@ -7,6 +7,8 @@ ClipMode: TypeAlias = Literal[Mode, "unit"]
 JitCompile: TypeAlias = bool | Literal["auto"]
 Shape: TypeAlias = tuple[int, ...]
 
+HALF_PRECISION = ("float16", "bfloat16")
+
 
 class Tensor(Protocol):
     """The operators that all three backends have. The rest is in `ops`."""
@@ -57,6 +59,8 @@ class Variable(Protocol):
 
 
 Operand: TypeAlias = Tensor | float
+# A plain bool where the answer is the same for every batch.
+Condition: TypeAlias = Tensor | bool
 # One for each of the optimizer's variables, in build order.
 Gradients: TypeAlias = list[Tensor | None]
 

@@ -10,7 +10,8 @@ The constants were chosen with `benchmarks/networks.py` and `levels.py`.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from keras_clipada._clipping import bias
 from keras_clipada._clipping.auto_state import FIRST_NORMS, AutoState
 from keras_clipada._clipping.norms import GradientNorms
 from keras_clipada._clipping.rule_traits import RuleTraits, SgdStep
-from keras_clipada._types import ClipMode, Tensor
+from keras_clipada._types import ClipMode, Tensor, Variable
 
 _SLOWEST_PACE = 0.025
 # Without bias, it is best to clip nearly every gradient, as a level of 1 does.
@@ -38,16 +39,19 @@ class Followed(NamedTuple):
 
     Attributes:
         gain: Any factor on the clipped gradient.
-        usual: Gives the level or the median, whichever is larger, which tells what a
-            spike is. It is 0 until there is a median.
+        median: The running median for this step, or 0 until there is one.
         after_spike: The state to store if the update is skipped as a spike.
     """
 
     level: Tensor
     gain: Tensor | None
-    usual: Callable[[], Tensor]
+    median: Tensor
     after: AutoState
     after_spike: AutoState
+
+    def usual(self) -> Tensor:
+        """Return the norm that tells what a spike is, or 0 until there is a median."""
+        return ops.where(self.median > 0, ops.maximum(self.level, self.median), 0.0)
 
 
 def follow(
@@ -58,7 +62,7 @@ def follow(
     norm = ops.minimum(norm, float(np.finfo(dtype).max) / 1024)
     median, tracked = _track(state, norm)
     if traits.is_trained is not None:
-        tracked = _inherit(tracked, traits.is_trained())
+        tracked = _inherit(tracked, traits.is_trained)
     level = base_level(median) * ops.exp(tracked.boost)
     usual = ops.maximum(level, median)
 
@@ -76,7 +80,7 @@ def follow(
     return Followed(
         level,
         gain,
-        usual=lambda: ops.where(median > 0, usual, 0.0),
+        median,
         after=tracked._replace(boost=boost, evidence=evidence),
         # As evidence of bias, skipped spikes would raise the level until they got in.
         after_spike=tracked,
@@ -93,16 +97,23 @@ def shorten(level: Tensor, sgd_step: SgdStep, mode: ClipMode, dtype: str) -> Ten
 
     Without this, a long step raises the norm, which raises the level and the next step.
     """
-    rate = ops.cast(sgd_step.rate(), dtype)
-
-    def bounded() -> Tensor:
-        weights = GradientNorms(sgd_step.weights(), dtype).norms(mode).value
-        longest = ops.maximum(_SAFE_SHARE * weights, _SAFE_STEP)
-        return ops.minimum(level, ops.maximum(longest / rate, 1.0))
-
+    rate = ops.cast(sgd_step.rate, dtype)
     # The weights' norm costs a pass, which most steps do not need.
     may_bind = (level > 1) & (rate * level > _SAFE_STEP)
-    return ops.cond(ops.any(may_bind), bounded, lambda: level)
+    bounded = partial(_bounded, level, rate, sgd_step.variables, mode, dtype)
+    return ops.compute_if(ops.any(may_bind), bounded, level)
+
+
+def _bounded(
+    level: Tensor,
+    rate: Tensor,
+    variables: Sequence[Variable],
+    mode: ClipMode,
+    dtype: str,
+) -> Tensor:
+    weights = GradientNorms([ops.read(v) for v in variables], dtype).norms(mode).value
+    longest = ops.maximum(_SAFE_SHARE * weights, _SAFE_STEP)
+    return ops.minimum(level, ops.maximum(longest / rate, 1.0))
 
 
 def _track(state: AutoState, norm: Tensor) -> tuple[Tensor, AutoState]:
@@ -118,7 +129,7 @@ def _track(state: AutoState, norm: Tensor) -> tuple[Tensor, AutoState]:
     after = median * ops.exp(ops.where(norm > median, pace, -pace))
 
     is_starting = t <= FIRST_NORMS
-    if ops.may_hold(ops.any(is_starting)):
+    if ops.peek(ops.any(is_starting)) is not False:
         # At the third norm, this is the median of three.
         first = _within(norm, state.recent[..., : FIRST_NORMS - 1])
         first = ops.where(t < FIRST_NORMS, 0.0, first)

@@ -92,18 +92,3 @@ class ClipConfig:
         if self.assigned is None:
             return None
         return make_clipper(self.level, self.mode, variables)
-
-
-class KerasClipping:
-    """`clipnorm`, `global_clipnorm` or `clipvalue`, as a view of the `ClipConfig`."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._form = name
-
-    def __get__(self, optimizer: Any, owner: type) -> Any:
-        return self if optimizer is None else optimizer._clip_config.read(self._form)
-
-    def __set__(self, optimizer: Any, value: Any) -> None:
-        # Keras' constructor writes None before there is a setting.
-        if hasattr(optimizer, "_clip_config"):
-            optimizer._clip_config.assign(self._form, value)

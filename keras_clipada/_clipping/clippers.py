@@ -67,11 +67,13 @@ class QuantileClipper(Clipper):
             state, norms.value, self.level.quantile, self.level.factor
         )
         scaling = QuantileScaling(norms, levels)
-        return Plan(scaling, measured.is_finite, combined(levels), after)
+        return Plan(scaling, combined(levels), after)
 
 
 class AutoClipper(Clipper):
     """With one norm and a row of state for each variable, all rows follow that norm."""
+
+    needs_traits = True
 
     def __init__(
         self, mode: ClipMode, state_mode: ClipMode, shapes: Sequence[Shape]
@@ -88,39 +90,55 @@ class AutoClipper(Clipper):
     ) -> Plan:
         norms, dtype = measured.norms(self._mode), measured.dtype
         direction = self._sample.direction(measured.gradients, norms)
+        merges, stored, assumptions = self._merges, state, []
         if measured.assume_no_overflow:
-            stored = state
-            is_old = ops.any(auto_migration.is_old(state, self._merges))
-            holds = measured.has_finite_squares & ~is_old
+            assumptions = [~ops.any(auto_migration.is_old(state, merges))]
         else:
-            stored = auto_migration.upgrade(state, traits.ceiling, self._merges)
-            holds = None
+            stored = auto_migration.upgrade(state, traits.ceiling, merges)
         before = auto_state.unpack(stored)
-        norm = norms.value + 0 * before.seen if self._merges else norms.value
+        norm = norms.value + 0 * before.seen if merges else norms.value
         followed = auto.follow(before, norm, direction, traits, dtype)
 
-        def for_norms(rows: Tensor) -> Tensor:
-            return rows[0] if self._merges else rows
-
-        def to_store(after: auto_state.AutoState) -> list[Tensor]:
-            is_zero, packed = norm == 0, auto_state.pack(after)
-            if not ops.may_hold(ops.any(is_zero)):
-                return packed
-            return auto_state.choose(is_zero, stored, packed)
-
-        level = for_norms(followed.level)
-        gain = None if followed.gain is None else for_norms(followed.gain)
+        level, gain = followed.level, followed.gain
+        if merges:
+            level, gain = level[0], None if gain is None else gain[0]
         if traits.sgd_step is not None:
             level = auto.shorten(level, traits.sgd_step, self._mode, dtype)
-        return Plan(
+        return _AutoPlan(
             NormScaling(norms, level, gain),
-            measured.is_finite,
             combined(level),
-            to_store(followed.after),
-            overall=lambda: combined(for_norms(followed.usual())),
-            after_spike=lambda: to_store(followed.after_spike),
-            holds=holds,
+            _unless_zero(norm, followed.after, stored),
+            assumptions,
+            followed=followed,
+            norm=norm,
+            stored=stored,
+            merges=merges,
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _AutoPlan(Plan):
+    followed: auto.Followed
+    norm: Tensor
+    stored: Sequence[Tensor]
+    merges: bool
+
+    def usual_norm(self) -> Tensor:
+        usual = self.followed.usual()
+        return combined(usual[0] if self.merges else usual)
+
+    def state_after_spike(self) -> Sequence[Tensor]:
+        return _unless_zero(self.norm, self.followed.after_spike, self.stored)
+
+
+def _unless_zero(
+    norm: Tensor, after: auto_state.AutoState, stored: Sequence[Tensor]
+) -> list[Tensor]:
+    """Return the state to store. A norm of 0 leaves its row as it was."""
+    is_zero, packed = norm == 0, auto_state.pack(after)
+    if ops.peek(ops.any(is_zero)) is False:
+        return packed
+    return auto_state.choose(is_zero, stored, packed)
 
 
 def _for_each_norm(shapes: Sequence[Shape], mode: ClipMode, count: int) -> list[Shape]:

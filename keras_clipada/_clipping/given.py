@@ -18,7 +18,7 @@ from keras_clipada._clipping.scaling import (
     Scaling,
     UnitScaling,
 )
-from keras_clipada._types import ClipMode, Operand, Tensor, Variable
+from keras_clipada._types import ClipMode, Gradients, Operand, Tensor, Variable
 
 
 class Unclipped(Clipper):
@@ -26,7 +26,7 @@ class Unclipped(Clipper):
         self, measured: GradientNorms, state: Sequence[Tensor], traits: RuleTraits
     ) -> Plan:
         level = ops.cast(math.inf, measured.dtype)
-        return Plan(NoScaling(measured.whole, level), measured.is_finite, level)
+        return Plan(NoScaling(measured.whole, level), level)
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,18 @@ class GivenClipper(Clipper):
             scaling = CoordinateScaling(measured, bound)
         else:
             scaling = _by_norm(measured, self.mode, level)
+        return _GivenPlan(scaling, level, clipper=self, values=measured.values)
 
-        def overall() -> Tensor:
-            pairs = zip(self.variables, measured.values, strict=True)
-            shapes = [tuple(v.shape) for v, g in pairs if g is not None]
-            return level * math.sqrt(units.norm_count(shapes, self.mode))
 
-        return Plan(scaling, measured.is_finite, level, overall=overall)
+@dataclass(frozen=True, kw_only=True)
+class _GivenPlan(Plan):
+    clipper: GivenClipper
+    values: Gradients
+
+    def usual_norm(self) -> Tensor:
+        pairs = zip(self.clipper.variables, self.values, strict=True)
+        shapes = [tuple(v.shape) for v, g in pairs if g is not None]
+        return self.level * math.sqrt(units.norm_count(shapes, self.clipper.mode))
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,7 @@ class RelativeClipper(Clipper):
                     w = ops.cast(ops.read(variable, rows), dtype)
                     bounds[index] = self._level(abs(w))
             scaling = BoundedScaling(measured, overall, bounds)
-            return Plan(scaling, measured.is_finite, overall)
+            return Plan(scaling, overall)
         if self.mode == "unit":
             squares = units.join(units.squares(weights))
         else:
@@ -89,7 +94,7 @@ class RelativeClipper(Clipper):
             squares = ops.sum(squares)
         levels = self._level(ops.sqrt(squares))
         by_norm = _by_norm(measured, self.mode, levels)
-        return Plan(by_norm, measured.is_finite, combined(levels))
+        return Plan(by_norm, combined(levels))
 
     def _level(self, norm: Tensor) -> Tensor:
         return self.level.ratio * ops.maximum(norm, self.level.floor)

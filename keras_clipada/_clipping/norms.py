@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -67,9 +67,8 @@ class GradientNorms:
             self._plain = lists.sums_of_squares(self.values, dtype)
         self.has_finite_squares = ops.isfinite(ops.sum(self._plain))
         self._shrink = shrink
-        self._shrunk = self._after_overflow(
-            self._plain, lambda by: lists.sums_of_squares(self.values, dtype, by)
-        )
+        squares = partial(lists.sums_of_squares, self.values, dtype)
+        self._shrunk = self._after_overflow(self._plain, squares)
 
     @property
     def assume_no_overflow(self) -> bool:
@@ -78,18 +77,17 @@ class GradientNorms:
 
     @property
     def is_finite(self) -> Tensor:
-        return (
-            self.has_finite_squares
-            if self.assume_no_overflow
-            else ops.isfinite(self.whole.scaled)
-        )
+        if self.assume_no_overflow:
+            return self.has_finite_squares
+        return ops.isfinite(self.whole.scaled)
 
     @cached_property
     def whole(self) -> Norms:
         """The global norm. It is finite exactly when every entry is."""
-        squares, scale = self._choose(
-            self._plain, self._shrunk, lambda: self.has_finite_squares
-        )
+        squares, scale = self._plain, self._one
+        if self._shrink is not None:
+            squares = ops.where(self.has_finite_squares, squares, self._shrunk)
+            scale = ops.where(self.has_finite_squares, scale, self._shrink)
         return Norms(ops.sqrt(ops.sum(squares)), ops.sqrt(squares), scale, self.dtype)
 
     @cached_property
@@ -100,13 +98,8 @@ class GradientNorms:
     @cached_property
     def each_unit(self) -> Norms:
         """The norm of each unit of each variable that has a gradient."""
-
-        def shrunk(by: Tensor) -> Tensor:
-            values = [None if g is None else g * by for g in self.values]
-            return units.join(units.squares(values))
-
         plain = units.join(self._unit_squares)
-        return self._vector(plain, self._after_overflow(plain, shrunk))
+        return self._vector(plain, self._after_overflow(plain, self._shrunk_units))
 
     def norms(self, mode: ClipMode) -> Norms:
         """Return the norms that `mode` clips by."""
@@ -118,31 +111,27 @@ class GradientNorms:
     def _unit_squares(self) -> Gradients:
         return units.squares(self.values)
 
+    def _shrunk_units(self, shrink: Tensor) -> Tensor:
+        values = [None if g is None else g * shrink for g in self.values]
+        return units.join(units.squares(values))
+
     def _after_overflow(
         self, plain: Tensor, squares: Callable[[Tensor], Tensor]
     ) -> Tensor:
         """Return `squares` of the shrunk gradients, or `plain` if that is enough."""
-        if (shrink := self._shrink) is None:
+        if self._shrink is None:
             return plain
-        return ops.cond(
-            ~self.has_finite_squares, lambda: squares(shrink), lambda: plain
-        )
+        shrunk = partial(squares, self._shrink)
+        return ops.compute_if(~self.has_finite_squares, shrunk, plain)
 
     def _vector(self, plain: Tensor, shrunk: Tensor) -> Norms:
-        squares, scale = self._choose(plain, shrunk, lambda: ops.isfinite(plain))
+        squares, scale = plain, self._one
+        if self._shrink is not None:
+            is_finite = ops.isfinite(plain)
+            squares = ops.where(is_finite, squares, shrunk)
+            scale = ops.where(is_finite, scale, self._shrink)
         norms = ops.sqrt(squares)
         return Norms(norms, norms, scale, self.dtype)
-
-    def _choose(
-        self, plain: Tensor, shrunk: Tensor, find_finite: Callable[[], Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """Return the squares to use, and their scale."""
-        if self._shrink is None:
-            return plain, self._one
-        is_finite = find_finite()
-        return ops.where(is_finite, plain, shrunk), ops.where(
-            is_finite, self._one, self._shrink
-        )
 
     @cached_property
     def _one(self) -> Tensor:

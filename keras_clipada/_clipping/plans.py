@@ -1,8 +1,8 @@
 """What a clipper is, and what it decides."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from keras_clipada._backends import ops
 from keras_clipada._clipping.norms import GradientNorms
@@ -13,27 +13,34 @@ from keras_clipada._types import Shape, Tensor
 
 @dataclass(frozen=True)
 class Plan:
-    """How to clip one update, and whether to take it.
+    """How to clip one update.
 
     Attributes:
-        level: For the record.
-        next_state: Stored only if the update is taken, or skipped as a finite spike.
-        overall: Gives the global norm that `skip_above` multiplies, if not `level`.
-        after_spike: Gives the state after a skipped spike, if not `next_state`.
-        holds: What a first try assumes, if that is more than finite squares.
+        level: For the statistics.
+        next_state: Stored only if the update is applied.
+        assumptions: Conditions that a first try has taken for granted. If one is false,
+            the update is worked out again with `assume_no_overflow` off.
     """
 
     scaling: Scaling
-    is_finite: Tensor
     level: Tensor
     next_state: Sequence[Tensor] = ()
-    overall: Callable[[], Tensor] | None = None
-    after_spike: Callable[[], Sequence[Tensor]] | None = None
-    holds: Tensor | None = None
+    assumptions: Sequence[Tensor] = ()
+
+    def usual_norm(self) -> Tensor:
+        """Return the global norm that `skip_above` multiplies."""
+        return self.level
+
+    def state_after_spike(self) -> Sequence[Tensor]:
+        """Return the state to store if the update is finite, but is skipped."""
+        return self.next_state
 
 
 class Clipper(Protocol):
-    """Decides on an update. It writes no variable."""
+    """Decides how to clip an update. It writes no variable."""
+
+    # Finding the traits can cost a call of a schedule. Without this, they are empty.
+    needs_traits: ClassVar[bool] = False
 
     def state_shapes(self) -> list[Shape]:
         """Return the shapes of the state to keep between updates. It starts at 0."""

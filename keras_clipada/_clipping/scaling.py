@@ -63,13 +63,13 @@ class NormScaling(_ByNorm):
         super().__init__(norms, level, gain)
         self.squares = self._squares
         self.for_host = [self.scale, self.factor]
-        self._times_scale, self._times_factor = map(lists.multiplier, self.for_host)
+        self._scales, self._factors = map(lists.per_variable, self.for_host)
 
     def apply(self, values: Gradients) -> Gradients:
-        return self._times_factor(self._times_scale(values))
+        return lists.multiply(lists.multiply(values, self._scales), self._factors)
 
     def describe(self, values: Gradients) -> KernelScaling:
-        return KernelScaling(self._times_scale(values), self.factor)
+        return KernelScaling(lists.multiply(values, self._scales), self.factor)
 
 
 class NoScaling(NormScaling):

@@ -26,13 +26,13 @@ def norm_count(shapes: list[Shape], mode: ClipMode) -> int:
 
 def squares(values: Gradients) -> Gradients:
     """Return for each variable the squared norms of its units."""
+    return [None if x is None else _unit_squares(x) for x in values]
 
-    def of(x: Tensor) -> Tensor:
-        if width(x.shape) == 1:
-            return ops.reshape(ops.sum_of_squares(x), (1,))
-        return ops.column_squares(x)
 
-    return [None if x is None else of(x) for x in values]
+def _unit_squares(x: Tensor) -> Tensor:
+    if width(x.shape) == 1:
+        return ops.reshape(ops.sum_of_squares(x), (1,))
+    return ops.column_squares(x)
 
 
 def join(parts: Gradients) -> Tensor:

@@ -6,10 +6,9 @@ from typing import Any
 
 import keras
 
-from keras_clipada._backends import lists, ops
 from keras_clipada._keras import internals
-from keras_clipada._keras.hooks import StoreView, finite_overwrites
-from keras_clipada._types import Gradients, Variable
+from keras_clipada._keras.store_view import StoreView
+from keras_clipada._types import Variable
 
 # In a file, the wrapper's own variables have keys that start with this.
 _OWN_KEY = "clipping_"
@@ -33,10 +32,10 @@ class _Inners:
 
 
 class WrappingOptimizer(keras.optimizers.Optimizer):
-    """Routes `apply` to `_take_step`, and all else to `inner_optimizer`.
+    """Routes `apply` to our step, and all else to `inner_optimizer`.
 
     Keras' `apply` is not used: the inner optimizer runs it, so constraints would be
-    applied twice.
+    applied twice. `ClipadaOptimizer` supplies `_step` and `_step_parts`.
     """
 
     inner_optimizer: keras.optimizers.Optimizer
@@ -56,15 +55,13 @@ class WrappingOptimizer(keras.optimizers.Optimizer):
     def build(self, variables: Sequence[Any]) -> None:
         """Build the inner optimizer unless it has been, and take on its variables."""
         if not self.inner_optimizer.built:
-            with ops.building():
-                self.inner_optimizer.build(list(variables))
+            self.inner_optimizer.build(list(variables))
         known = internals.model_variables(self.inner_optimizer)
         for position, variable in enumerate(known):
             self._trainable_variables_indices[self._var_key(variable)] = position
         self._trainable_variables.extend(known)
         self.built = True
 
-    @ops.entry_point
     def apply(
         self, grads: Sequence[Any], trainable_variables: Iterable[Any] | None = None
     ) -> None:
@@ -73,16 +70,14 @@ class WrappingOptimizer(keras.optimizers.Optimizer):
             return
         variables = self._checked_variables(grads, trainable_variables)
         scale = self.loss_scale_factor
-        gradients = lists.as_gradients(grads)
-        if self.skip_nonfinite:
-            gradients = finite_overwrites(gradients, variables)
         unscaled = [
             g
             if g is None or scale is None or internals.is_overwritten(v)
             else g / scale
-            for g, v in zip(gradients, variables, strict=True)
+            for g, v in zip(grads, variables, strict=True)
         ]
-        self._take_step(internals.in_build_order(self, unscaled, variables))
+        batch = internals.in_build_order(self, unscaled, variables)
+        self._step.take(batch, self._step_parts())
         self._iterations.assign_add(1)
 
     def exclude_from_weight_decay(
@@ -187,7 +182,3 @@ class WrappingOptimizer(keras.optimizers.Optimizer):
             self.build(variables)
         self._check_variables_are_known(variables)
         return variables
-
-    def _take_step(self, gradients: Gradients) -> None:
-        """Take this replica's unscaled gradients for one batch."""
-        raise NotImplementedError

@@ -11,7 +11,9 @@ _MULTIPLIERS = "learning_rate_multipliers"
 DECAY_KEY = "weight_decay_is_variable"
 
 
-def saved(arguments: dict[str, Any], assigned: Assigned | None) -> dict[str, Any]:
+def saved_arguments(
+    arguments: dict[str, Any], assigned: Assigned | None
+) -> dict[str, Any]:
     config = dict(arguments)
     if config.get("clip_mode", "") is None:
         del config["clip_mode"]  # The constructor chooses it again.
@@ -26,7 +28,7 @@ def saved(arguments: dict[str, Any], assigned: Assigned | None) -> dict[str, Any
     return config if assigned is None else config | {assigned.form: assigned.level}
 
 
-def loaded(
+def loaded_arguments(
     config: dict[str, Any], custom_objects: dict[str, Any] | None
 ) -> tuple[dict[str, Any], Assigned | None]:
     """Return the constructor's arguments, and the clipping that was assigned later."""
@@ -34,10 +36,11 @@ def loaded(
     level = config.get("clip_level")
     if isinstance(level, dict) and "variable" in level:
         config["clip_level"] = variable(level["variable"], "level", level["dtype"])
-    elif isinstance(level, dict):
-        config["clip_level"] = keras.saving.deserialize_keras_object(
-            level, custom_objects
-        )
+    for name in ("clip_level", "inner_optimizer"):
+        if isinstance(config.get(name), dict):
+            config[name] = keras.saving.deserialize_keras_object(
+                config[name], custom_objects
+            )
     if config.get(_MULTIPLIERS) is not None:
         config[_MULTIPLIERS] = dict(config[_MULTIPLIERS])
     forms = {form: config.pop(form, None) for form in KERAS_CLIPPING}

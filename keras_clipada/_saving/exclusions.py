@@ -1,7 +1,8 @@
 """Weight-decay exclusions in a form that can be saved; Keras forgets its own.
 
 A group is an optimizer that decays weights: one of our classes, the optimizer inside
-`Clipped`, or a member of a `MultiOptimizer` there. Each saves a dict:
+`Clipped`, or a member of a `MultiOptimizer` there. One of our classes saves a dict,
+and `Clipped` a list with one for each group:
 
     var_names   the patterns
     in_model    the variables' places among the model's weights, and the count of those
@@ -34,8 +35,8 @@ class Exclusions:
     listed: list[Variable] = field(default_factory=list)
     waiting: dict[int, list[int | str]] = field(default_factory=dict)
 
-    def save(self, optimizer: keras.optimizers.Optimizer) -> list[dict[str, Any]]:
-        """Return a dict for each group, or none at all if nothing is excluded."""
+    def save(self, optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
+        """Return the entry for the optimizer's config, if anything is excluded."""
         weights = callers.weights_in_transit()
         own = internals.model_variables(optimizer)
         configs = []
@@ -49,11 +50,13 @@ class Exclusions:
             configs.append({"var_names": patterns, "saved": saved + waiting})
             if weights and found and not waiting:
                 configs[-1]["in_model"] = {"places": list(found), "of": len(weights)}
-        return configs if any(any(config.values()) for config in configs) else []
+        if not any(any(config.values()) for config in configs):
+            return {}
+        is_wrapper = hasattr(optimizer, "inner_optimizer")
+        return {EXCLUSIONS_KEY: configs if is_wrapper else configs[0]}
 
-    def load(
-        self, optimizer: keras.optimizers.Optimizer, configs: Sequence[dict[str, Any]]
-    ) -> None:
+    def load(self, optimizer: keras.optimizers.Optimizer, entry: Any) -> None:
+        configs = [entry] if isinstance(entry, dict) else entry
         weights = callers.weights_in_transit()
         pairs = zip(_groups(optimizer), configs, strict=False)
         for number, (group, config) in enumerate(pairs):

@@ -15,8 +15,7 @@ import numpy as np
 from keras_clipada._clipping.clip_config import ClipConfig
 from keras_clipada._clipping.levels import QuantileClipLevel
 from keras_clipada._keras import internals
-from keras_clipada._keras.hooks import StoreView
-from keras_clipada._step.rule import Rule
+from keras_clipada._keras.store_view import StoreView
 
 _KEY = "layout"
 
@@ -54,16 +53,17 @@ class Layout(NamedTuple):
 
 
 def own_layout(
-    optimizer: keras.optimizers.Optimizer, clip_config: ClipConfig, rule: Rule
+    optimizer: keras.optimizers.Optimizer, clip_config: ClipConfig
 ) -> Layout:
     level, mode = clip_config.constructor_level, clip_config.state_mode
-    squares = "sums" if rule.beta_2 is None else "means"
+    accumulator = getattr(optimizer, "accumulator_mode", None)
+    squares = "means" if hasattr(optimizer, "beta_2") else "sums"
     parts = {
         "level variable": isinstance(level, keras.Variable),
         f"{mode} automatic level": isinstance(level, str),
         f"{mode} quantile level": isinstance(level, QuantileClipLevel),
-        "momentum": rule.beta_1 > 0,
-        f"{rule.accumulator_mode} {squares} of squares": rule.accumulator_mode,
+        "momentum": optimizer.beta_1 > 0,
+        f"{accumulator} {squares} of squares": accumulator,
         "variable norms": optimizer.track_variables,
     }
     return _layout(type(optimizer).__name__, optimizer, parts)

@@ -13,29 +13,23 @@ from dataclasses import dataclass
 
 import keras
 
-from keras_clipada._backends import ops
+from keras_clipada._backends import lists, ops
 from keras_clipada._keras import internals
-from keras_clipada._keras.hooks import HALF_PRECISION
 from keras_clipada._keras.internals import dtype_of
-from keras_clipada._step.rule import Rule
-from keras_clipada._types import Shape, Tensor, Variable
-
-# The ranges of the two numbers in `Counters.skip_note`. Together they fit int32.
-RUNS, STAMPS = 2**12, 2**18
+from keras_clipada._types import (
+    HALF_PRECISION,
+    Condition,
+    Mode,
+    Shape,
+    Tensor,
+    Variable,
+)
 
 
 class Counters:
     """What `Statistics` keeps. All but `variable_norms` exist before the build.
 
-    Since no variable can be added, three of them say two things each.
-
-    Attributes:
-        skip_run: The updates in a row that were skipped. Below 0, it counts the batches
-            in a row that a `LossScaleOptimizer` dropped, and that are not yet skips.
-        skip_note: `stamp * RUNS + longest run`. The stamp is `1 + batch % STAMPS` of
-            the last update that was skipped for a NaN or an overflow.
-        peak_norm: The largest norm since the last reading. A reading makes it negative,
-            so that the next norm replaces it, and a second monitor can still read it.
+    `_step/packed_counters.py` encodes `skip_run`, `skip_note` and `peak_norm`.
     """
 
     def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
@@ -78,11 +72,10 @@ class ClipperState:
     def read(self) -> list[Tensor]:
         return [ops.read(variable) for variable in self._kept]
 
-    def commit(self, values: Sequence[Tensor]) -> None:
-        """Store `values`. There are none while an assigned level is in force."""
+    def store(self, values: Sequence[Tensor], only_if: Condition = True) -> None:
+        """There are no `values` while an assigned level is in force."""
         if values:
-            for variable, value in zip(self._kept, values, strict=True):
-                ops.assign(variable, value)
+            lists.assign_if(only_if, zip(self._kept, values, strict=True))
 
 
 @dataclass
@@ -97,7 +90,12 @@ class Slots:
 class RuleState:
     """The m and S of the paper's rule. An S is shared, or is a slot."""
 
-    def __init__(self, optimizer: keras.optimizers.Optimizer, rule: Rule) -> None:
+    def __init__(
+        self,
+        optimizer: keras.optimizers.Optimizer,
+        accumulator_mode: Mode | None,
+        has_momentum: bool,
+    ) -> None:
         variables = internals.model_variables(optimizer)
 
         def slot(variable: Variable, name: str, is_needed: bool) -> Variable | None:
@@ -107,15 +105,15 @@ class RuleState:
 
         self.dtype = arithmetic_dtype(optimizer)
         self.shared_s: Variable | None = None
-        if rule.accumulator_mode in ("global", "variable"):
-            shape = (len(variables),) if rule.accumulator_mode == "variable" else ()
+        if accumulator_mode in ("global", "variable"):
+            shape = (len(variables),) if accumulator_mode == "variable" else ()
             self.shared_s = optimizer.add_variable(
                 shape, dtype=self.dtype, name="accumulator"
             )
         self.slots = [
             Slots(
-                slot(variable, "momentum", rule.beta_1 > 0),
-                slot(variable, "accumulator", rule.accumulator_mode == "coordinate"),
+                slot(variable, "momentum", has_momentum),
+                slot(variable, "accumulator", accumulator_mode == "coordinate"),
                 slot(variable, "master", dtype_of(variable) in HALF_PRECISION),
             )
             for variable in variables
@@ -124,10 +122,3 @@ class RuleState:
 
 def arithmetic_dtype(optimizer: keras.optimizers.Optimizer) -> str:
     return internals.wide_dtype(internals.model_variables(optimizer))
-
-
-def iterations(optimizer: keras.optimizers.Optimizer) -> Tensor:
-    """Return Keras' `iterations`: the whole windows of accumulation so far."""
-    batches = ops.read(internals.batch_count(optimizer))
-    steps = optimizer.gradient_accumulation_steps
-    return batches // steps if steps else batches

@@ -1,24 +1,24 @@
-"""Gradient accumulation: each kind of `Accumulation`."""
+"""Gradient accumulation: in our own classes, and in the optimizer inside `Clipped`."""
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
 import keras
 
 from keras_clipada._backends import lists, ops
 from keras_clipada._backends.protocols.runner import Runner
+from keras_clipada._keras import internals
 from keras_clipada._step.inner import Inner
+from keras_clipada._step.parts import Accumulation
 from keras_clipada._types import Gradients, Tensor, Variable
 
-
-def single_batch(batch: Gradients, when_full: Callable[[Gradients], None]) -> None:
-    """No accumulation: each batch is a window."""
-    when_full(batch)
+_Update: TypeAlias = Callable[[Gradients], None]
 
 
 @dataclass(frozen=True)
-class OwnAccumulation:
+class OwnAccumulation(Accumulation):
     """Adds up the mean of `steps` batches in the optimizer's own variables."""
 
     steps: int
@@ -28,28 +28,29 @@ class OwnAccumulation:
     variables: Sequence[Variable]
     overwritten: Container[int]
 
-    def __call__(
-        self, batch: Gradients, when_full: Callable[[Gradients], None]
-    ) -> None:
+    def add(self, batch: Gradients, update: _Update) -> None:
         lists.add_share(self.sums, batch, self.steps)
+        is_last = _is_last(self.batch_count, self.steps)
+        self.runner.when(is_last, partial(self._close, batch, update))
 
-        def update(means: Gradients) -> None:
-            when_full(means)
-            # Keras constrains only the variables that have a gradient in this batch.
-            for variable, last, mean in zip(self.variables, batch, means, strict=True):
-                if last is None and mean is not None and variable.constraint:
-                    ops.assign(variable, variable.constraint(ops.read(variable)))
+    def _close(self, last: Gradients, update: _Update) -> None:
+        means: Gradients = [ops.read(total) for total in self.sums]
+        update = partial(self._update_and_constrain, last, update)
+        _hand_on(means, last, self.overwritten, self.runner, update)
+        lists.clear(self.sums)
 
-        def close() -> None:
-            means: Gradients = [ops.read(total) for total in self.sums]
-            _hand_on(means, batch, self.overwritten, self.runner, update)
-            lists.clear(self.sums)
-
-        self.runner.when(_is_last(self.batch_count, self.steps), close)
+    def _update_and_constrain(
+        self, last: Gradients, update: _Update, means: Gradients
+    ) -> None:
+        update(means)
+        # Keras constrains only the variables that have a gradient in this batch.
+        for variable, g, mean in zip(self.variables, last, means, strict=True):
+            if g is None and mean is not None and variable.constraint:
+                ops.assign(variable, variable.constraint(ops.read(variable)))
 
 
 @dataclass(frozen=True)
-class InnerAccumulation:
+class InnerAccumulation(Accumulation):
     """Leaves all batches of a window but the last to an inner optimizer.
 
     It adds them up as it always does, so it can be wrapped in the middle of a window.
@@ -59,29 +60,34 @@ class InnerAccumulation:
 
     inner: Inner
 
-    def __call__(
-        self, batch: Gradients, when_full: Callable[[Gradients], None]
-    ) -> None:
-        inner, steps, sums = self.inner, self.inner.steps, self.inner.gradient_sums()
+    def add(self, batch: Gradients, update: _Update) -> None:
+        inner = self.inner
+        is_last = _is_last(inner.batch_count(), inner.steps)
+        inner.runner.when(~is_last, partial(inner.apply, batch))
+        inner.runner.when(is_last, partial(self._close, batch, update))
 
-        def mean(position: int, last: Tensor | None) -> Tensor:
-            earlier = ops.as_gradient(ops.read(sums[position]))
-            if last is None:
-                return earlier / steps
-            if position in inner.overwritten:
-                # For these, Keras keeps the largest value and not the sum.
-                return ops.maximum(earlier, last)
-            return earlier / steps + last / steps
+    def _close(self, last: Gradients, update: _Update) -> None:
+        inner, sums = self.inner, self.inner.gradient_sums()
+        means: Gradients = [self._mean(i, sums[i], g) for i, g in enumerate(last)]
+        lists.clear(sums)
+        inner.count_batches(1 - inner.steps)
+        _hand_on(means, last, inner.overwritten, inner.runner, update)
 
-        def close() -> None:
-            means: Gradients = [mean(i, g) for i, g in enumerate(batch)]
-            lists.clear(sums)
-            inner.count_batches(1 - steps)
-            _hand_on(means, batch, inner.overwritten, inner.runner, when_full)
+    def _mean(self, position: int, total: Variable, last: Tensor | None) -> Tensor:
+        earlier, steps = ops.as_gradient(ops.read(total)), self.inner.steps
+        if last is None:
+            return earlier / steps
+        if position in self.inner.overwritten:
+            # For these, Keras keeps the largest value and not the sum.
+            return ops.maximum(earlier, last)
+        return earlier / steps + last / steps
 
-        is_last = _is_last(inner.batch_count(), steps)
-        inner.runner.when(~is_last, lambda: inner.apply(batch))
-        inner.runner.when(is_last, close)
+
+def iterations(optimizer: keras.optimizers.Optimizer) -> Tensor:
+    """Return Keras' `iterations`: the whole windows of accumulation so far."""
+    batches = ops.read(internals.batch_count(optimizer))
+    steps = optimizer.gradient_accumulation_steps
+    return batches // steps if steps else batches
 
 
 def _is_last(batch_count: Variable, steps: int) -> Tensor:
@@ -93,28 +99,29 @@ def _hand_on(
     last: Gradients,
     overwritten: Container[int],
     runner: Runner,
-    when_full: Callable[[Gradients], None],
+    update: _Update,
 ) -> None:
-    """Call `when_full` with None for each variable that had no gradient in the window.
+    """Call `update` with None for each variable that had no gradient in the window.
 
     If it has none in the `last` batch, only its mean can tell. A compiled step cannot
     have a branch for each of these, so there it is all of them or none.
     """
-
-    def including(late: Container[int]) -> None:
-        pairs = enumerate(zip(last, means, strict=True))
-        when_full([None if g is None and i not in late else x for i, (g, x) in pairs])
-
     unsure = {
         i: ops.any(mean != 0)
         for i, (g, mean) in enumerate(zip(last, means, strict=True))
         if g is None and mean is not None and i not in overwritten
     }
     if not unsure:
-        return including(())
+        return update(_present(means, last))
     had_some = ops.stack(list(unsure.values()))
     if ops.is_concrete(had_some):
         answers = zip(unsure, keras.ops.convert_to_numpy(had_some), strict=True)
-        return including({i for i, answer in answers if answer})
-    runner.when(ops.any(had_some), partial(including, unsure))
-    runner.when(~ops.any(had_some), partial(including, ()))
+        return update(_present(means, last, {i for i, answer in answers if answer}))
+    runner.when(ops.any(had_some), partial(update, _present(means, last, unsure)))
+    runner.when(~ops.any(had_some), partial(update, _present(means, last)))
+
+
+def _present(means: Gradients, last: Gradients, also: Container[int] = ()) -> Gradients:
+    """Return the means with a gradient in the `last` batch or a position in `also`."""
+    pairs = enumerate(zip(last, means, strict=True))
+    return [None if g is None and i not in also else mean for i, (g, mean) in pairs]

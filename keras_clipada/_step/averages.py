@@ -1,29 +1,30 @@
 """Keras' moving average of the weights (EMA), inside our compiled step."""
 
 import warnings
+from functools import partial
 
 import keras
 
 from keras_clipada._backends import ops
 from keras_clipada._backends.protocols.runner import Runner
 from keras_clipada._keras import internals
-from keras_clipada._keras.hooks import HALF_PRECISION
-from keras_clipada._saving.variables import iterations
+from keras_clipada._step.accumulation import iterations
+from keras_clipada._types import HALF_PRECISION, Variable
 
 
 def average_weights(optimizer: keras.optimizers.Optimizer, runner: Runner) -> None:
     """Move the averages on by one batch, and set the weights to them when due."""
     averages = internals.update_averages(optimizer)
-
-    def overwrite() -> None:
+    if frequency := optimizer.ema_overwrite_frequency:
+        is_due = (iterations(optimizer) + 1) % frequency == 0
         variables = internals.model_variables(optimizer)
-        for variable, average in zip(variables, averages, strict=True):
-            if average is not None:
-                ops.assign(variable, ops.read(average))
+        runner.when(is_due, partial(_overwrite, variables, averages))
 
-    if optimizer.ema_overwrite_frequency:
-        windows = iterations(optimizer)
-        runner.when((windows + 1) % optimizer.ema_overwrite_frequency == 0, overwrite)
+
+def _overwrite(variables: list[Variable], averages: list[Variable | None]) -> None:
+    for variable, average in zip(variables, averages, strict=True):
+        if average is not None:
+            ops.assign(variable, ops.read(average))
 
 
 def warn_of_coarse_averages(optimizer: keras.optimizers.Optimizer) -> None:

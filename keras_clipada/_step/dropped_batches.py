@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from keras_clipada._backends import ops
+from keras_clipada._backends import lists, ops
 from keras_clipada._keras.loss_scale import LossScaleOptimizer
 from keras_clipada._step.statistics import Statistics
 from keras_clipada._types import Tensor
@@ -34,7 +34,9 @@ class LossScale:
         return min(1.0, float(self.wrapper.initial_scale))
 
     def note_drop(self) -> None:
-        self.statistics.note_drop(ops.read(self.wrapper.dynamic_scale) <= self.floor)
+        self.statistics.skips.note_drop(
+            ops.read(self.wrapper.dynamic_scale) <= self.floor
+        )
 
     def before(self) -> Before:
         kept = self.wrapper.dynamic_scale, self.wrapper.step_counter
@@ -46,12 +48,12 @@ class LossScale:
         scale = ops.read(wrapper.dynamic_scale)
         was_dropped = scale < before.scale
         is_undone = is_batch_bad | (was_dropped & (before.scale <= self.floor))
-        self.statistics.count_drop(was_dropped & is_batch_bad, before.skip_run)
-        for variable, old in (
+        self.statistics.skips.count_drop(was_dropped & is_batch_bad, before.skip_run)
+        old = [
             (wrapper.dynamic_scale, before.scale),
             (wrapper.step_counter, before.steps_at_scale),
-        ):
-            ops.assign(variable, ops.where(is_undone, old, ops.read(variable)))
+        ]
+        lists.assign_if(is_undone, old)
 
     def restart_if_spent(self) -> None:
         """Let the wrapper search again, if skips have taken its scale to the floor."""
@@ -59,6 +61,6 @@ class LossScale:
         if not wrapper.built:
             return
         scale = wrapper.dynamic_scale.numpy()
-        is_skipping = self.statistics.counters.skip_run.numpy() > 0
+        is_skipping = self.statistics.skips.fetch_run().skipped > 0
         if scale < self.floor or (scale == self.floor and is_skipping):
             wrapper.dynamic_scale.assign(float(wrapper.initial_scale))

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Hashable
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 
 import keras
 
@@ -13,7 +13,7 @@ from keras_clipada._clipping.rule_traits import RuleTraits, SgdStep
 from keras_clipada._clipping.scaling import Scaling
 from keras_clipada._keras import internals
 from keras_clipada._keras.internals import dtype_of
-from keras_clipada._step.step import Update, Updater
+from keras_clipada._step.parts import Update, Updater
 from keras_clipada._types import Gradients, StepScalars, Tensor, Variable
 
 # These are linear in a row's entries, or square them, and write by adding. So a row's
@@ -77,13 +77,12 @@ class Inner:
     def apply(self, gradients: Gradients, times: int = 1) -> None:
         """Hand on `times` the unscaled `gradients`, as a training loop would."""
         factor = times * (self.optimizer.loss_scale_factor or 1)
-
-        def scaled(position: int, gradient: Tensor) -> Tensor:
-            values = ops.split_rows(gradient)[0]
-            is_scaled = factor != 1 and position not in self.overwritten
-            return values * factor if is_scaled else values
-
-        values = [None if g is None else scaled(i, g) for i, g in enumerate(gradients)]
+        values = [None if g is None else ops.split_rows(g)[0] for g in gradients]
+        if factor != 1:
+            values = [
+                x if x is None or i in self.overwritten else x * factor
+                for i, x in enumerate(values)
+            ]
         values = lists.cast(values, list(map(dtype_of, self.variables)))
         ready = [
             None if g is None or x is None else ops.with_values(g, x)
@@ -117,34 +116,29 @@ class InnerUpdater(Updater):
 
     def traits(self, scalars: StepScalars) -> RuleTraits:
         inner = self.inner
-
-        def is_trained() -> Tensor:
-            return ops.read(inner.batch_count()) > ops.read(self.updates) * inner.steps
-
         if all(isinstance(group, _SCALE_FREE) for group in inner.groups):
+            through_wrapper = ops.read(self.updates) * inner.steps
+            is_trained = ops.read(inner.batch_count()) > through_wrapper
             return RuleTraits(ceiling=1.0, is_trained=is_trained)
         if sgds := [g for g in inner.groups if isinstance(g, keras.optimizers.SGD)]:
-            return RuleTraits(
-                sgd_step=SgdStep(lambda: _top_rate(sgds), inner.variables)
-            )
+            return RuleTraits(sgd_step=SgdStep(_top_rate(sgds), inner.variables))
         return RuleTraits()
 
     def prepare(
         self, measured: GradientNorms, scaling: Scaling, scalars: StepScalars
     ) -> Update:
+        return Update([partial(self._apply, measured, scaling)], scaling.largest_square)
+
+    def _apply(self, measured: GradientNorms, scaling: Scaling) -> None:
         inner = self.inner
-
-        def apply() -> None:
-            pairs = zip(measured.given, scaling.apply(measured.values), strict=True)
-            clipped = [
-                g if g is None or c is None else ops.with_values(g, c) for g, c in pairs
-            ]
-            if inner.steps > 1:
-                # The window's sums are empty now: the last batch stands for them all.
-                inner.count_batches(inner.steps - 1)
-            inner.apply(clipped, times=inner.steps)
-
-        return Update([apply], scaling.largest_square)
+        pairs = zip(measured.given, scaling.apply(measured.values), strict=True)
+        clipped = [
+            g if g is None or c is None else ops.with_values(g, c) for g, c in pairs
+        ]
+        if inner.steps > 1:
+            # The window's sums are empty now: the last batch stands for them all.
+            inner.count_batches(inner.steps - 1)
+        inner.apply(clipped, times=inner.steps)
 
 
 def _top_rate(sgds: list[keras.optimizers.SGD]) -> Tensor:

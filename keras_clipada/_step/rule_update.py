@@ -95,7 +95,7 @@ class RuleUpdate:
             m = self._read(slots.m)
             m = m + rule.momentum_change(m, c)
             ops.assign(slots.m, m)
-        step = m * (-rate * shared.step_factors(index))
+        step = m * (-rate * shared.step_factors.at(index))
         if slots.s is None:
             self.weights.move(index, step, rows)
             return

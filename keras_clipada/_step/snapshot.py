@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_clipada._backends import ops
-from keras_clipada._saving.variables import RUNS, STAMPS
+from keras_clipada._step.packed_counters import take_peak, unpack_note
 from keras_clipada._step.statistics import Statistics
 from keras_clipada._types import Tensor
 
@@ -29,7 +29,8 @@ class Snapshot(NamedTuple):
         norm_sum: Since `restart_period`, like the next two.
         longest_skip_run: The most updates in a row that were skipped.
         skip_stamp: Marks the last update skipped for a NaN or an overflow, or is 0.
-        peak: The largest norm of the last batches, from one reading to the next.
+        stamped_step: The batch that `skip_stamp` marks, if that is a recent one.
+        peak: The largest norm of the last batches, from one snapshot to the next.
         variable_norms: Empty, unless the optimizer tracks them.
     """
 
@@ -42,17 +43,13 @@ class Snapshot(NamedTuple):
     norm_sum: float = 0.0
     longest_skip_run: int = 0
     skip_stamp: int = 0
+    stamped_step: int = -1
     peak: Peak = Peak()
     variable_norms: np.ndarray = np.empty(0, "float32")
 
-    @property
-    def stamped_step(self) -> int:
-        """The batch that `skip_stamp` marks, if that is a recent one."""
-        return self.batches - (self.batches - (self.skip_stamp - 1)) % STAMPS
-
 
 class SnapshotReader:
-    """Reads one record. It is made once, since its fetch may be compiled."""
+    """Reads one optimizer's statistics. Make it once: its fetch may be compiled."""
 
     def __init__(self, statistics: Statistics) -> None:
         self._statistics, kept = statistics, statistics.counters
@@ -82,21 +79,18 @@ class SnapshotReader:
             variable.assign(0)
 
     def read(self) -> Snapshot:
-        """Fetch the record, and let the next norm replace its peak."""
-        statistics, made = (
-            self._statistics,
-            self._statistics.clip_config.constructor_level,
-        )
+        """Fetch the statistics, and let the next norm replace their peak."""
         high, low, values, variable_norms = np.split(self._fetch(), self._cuts)
         whole = high.astype("int64") * _BASE + low.astype("int64")
         batches, updates, clipped, skipped, note, peak_step, position = whole.tolist()
         grad_norm, level, norm_sum, peak = values.tolist()
-        if peak > 0:
-            statistics.counters.peak_norm.assign(-peak)
+        longest_run, stamp, stamped_step = unpack_note(note, batches)
+        peak = take_peak(self._statistics.counters, peak)
         # A fixed level is known exactly, and before the first update. One that was
         # assigned is not in force until the step is compiled again.
-        if isinstance(made, float | None) and not statistics.clip_config.assigned:
-            level = math.inf if made is None else made
+        config = self._statistics.clip_config
+        if not config.assigned and isinstance(config.level, float | None):
+            level = math.inf if config.level is None else config.level
         return Snapshot(
             batches=batches,
             updates=updates,
@@ -105,9 +99,10 @@ class SnapshotReader:
             grad_norm=grad_norm,
             level=level,
             norm_sum=norm_sum,
-            longest_skip_run=note % RUNS,
-            skip_stamp=note // RUNS,
-            peak=Peak(abs(peak), peak_step, position),
+            longest_skip_run=longest_run,
+            skip_stamp=stamp,
+            stamped_step=stamped_step,
+            peak=Peak(peak, peak_step, position),
             variable_norms=variable_norms,
         )
 

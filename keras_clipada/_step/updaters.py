@@ -1,7 +1,7 @@
 """The paper's rule as the updater: through `update_step`, or in a fused kernel."""
 
 import numbers
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,13 +16,13 @@ from keras_clipada._clipping.rule_traits import RuleTraits, SgdStep
 from keras_clipada._clipping.scaling import Scaling
 from keras_clipada._keras import internals
 from keras_clipada._step.averages import average_weights
+from keras_clipada._step.parts import Update, Updater
 from keras_clipada._step.rule_update import RuleUpdate, Shared
-from keras_clipada._step.step import Update, Updater
 from keras_clipada._step.weights import Decay
 from keras_clipada._types import StepScalars, Tensor
 
-# See `Update.parts`.
-_VARIABLES_A_PART = 50
+# See `Update.actions`.
+_VARIABLES_AN_ACTION = 50
 
 
 class _Prepared(NamedTuple):
@@ -63,10 +63,8 @@ class RuleUpdater(Updater):
     def traits(self, scalars: StepScalars) -> RuleTraits:
         rule, variables = self.rule_update.rule, self.rule_update.weights.variables
         if rule.accumulator_mode is None or rule.eta == 0:
-            top = max(self.multipliers)
-            return RuleTraits(
-                sgd_step=SgdStep(lambda: _times(scalars.rate, top), variables)
-            )
+            top_rate = _times(scalars.rate, max(self.multipliers))
+            return RuleTraits(sgd_step=SgdStep(top_rate, variables))
         return RuleTraits(ceiling=max(rule.b0, 1.0))
 
     def prepare(
@@ -79,16 +77,11 @@ class RuleUpdater(Updater):
         square = None
         if not self.clips or rule_update.rule.accumulator_mode is not None:
             square = scaling.largest_square * ops.maximum(shared.now.weight, 1.0)
-        for_host = [
-            rate,
-            shrinkage,
-            shared.step_factor,
-            shared.now.weight,
-            shared.now.floor,
-        ]
-        if not isinstance(shared.now.epsilon, float):
-            for_host.append(shared.now.epsilon)
-        return Update([*moves, lambda: rule_update.finish(shared)], square, for_host)
+        now = shared.now
+        for_host = [rate, shrinkage, shared.step_factor, now.weight, now.floor]
+        if not isinstance(now.epsilon, float):
+            for_host.append(now.epsilon)
+        return Update([*moves, partial(rule_update.finish, shared)], square, for_host)
 
     def end_batch(self) -> None:
         if self.optimizer.use_ema:
@@ -97,7 +90,7 @@ class RuleUpdater(Updater):
     def _moves(self, prepared: _Prepared) -> list[Action]:
         count = len(self.multipliers)
         # A subclass may carry a tensor from one call of `update_step` to the next.
-        size = count if self.is_overridden else _VARIABLES_A_PART
+        size = count if self.is_overridden else _VARIABLES_AN_ACTION
         parts = (range(start, start + size) for start in range(0, count, size))
         return [partial(self._move, prepared, part) for part in parts]
 
@@ -119,11 +112,8 @@ class RuleUpdater(Updater):
                 )
 
 
-@dataclass(frozen=True)
 class FusedUpdater(RuleUpdater):
-    """Does the same in a backend's kernel, for any update that the kernel takes."""
-
-    kernel: Callable[[FusedUpdate], bool]
+    """Does the same in the backend's kernel, for any update that the kernel takes."""
 
     def _moves(self, prepared: _Prepared) -> list[Action]:
         return [partial(self._move_all, prepared)]
@@ -150,7 +140,7 @@ class FusedUpdater(RuleUpdater):
             delayed=rule.delayed,
             is_adam=rule.is_adam,
         )
-        if not self.kernel(update):
+        if not (ops.fused_kernel and ops.fused_kernel(update)):
             self._move(prepared, range(len(slots)))
 
 
@@ -173,19 +163,10 @@ def choose_updater(
     is_dense = is_overridden or optimizer.gradient_accumulation_steps
     sparse = () if is_dense else rule_update.row_wise
     decay = Decay(strength, applies)
-    parts = (
-        optimizer,
-        rule_update,
-        decay,
-        multipliers,
-        runner,
-        clips,
-        sparse,
-        is_overridden,
+    cls = RuleUpdater if is_overridden or ops.fused_kernel is None else FusedUpdater
+    return cls(
+        optimizer, rule_update, decay, multipliers, runner, clips, sparse, is_overridden
     )
-    if is_overridden or ops.fused_kernel is None:
-        return RuleUpdater(*parts)
-    return FusedUpdater(*parts, ops.fused_kernel)
 
 
 def decay_moves(optimizer: keras.optimizers.Optimizer) -> bool:

@@ -10,6 +10,7 @@ from keras_clipada import _checks
 from keras_clipada._backends import models
 from keras_clipada._keras import internals
 from keras_clipada._step.dropped_batches import LossScale
+from keras_clipada._step.packed_counters import SkipRun
 from keras_clipada.diagnostics._undo import Undo
 from keras_clipada.optimizers.base import (
     ClipadaOptimizer,
@@ -87,14 +88,17 @@ class NonFiniteGuard(keras.callbacks.Callback):
             return
         model = self.model
         runs = _skip_runs(model)
+        skipped = max(run.skipped for run in runs)
         # No run can reach the limit sooner, so until then there is nothing to fetch.
-        self._batches_to_check = self._patience - max(map(abs, runs))
-        if max(runs) >= self._patience:
+        self._batches_to_check = self._patience - max(
+            r.skipped + r.uncounted for r in runs
+        )
+        if skipped >= self._patience:
             model.stop_training = True
             for scale in _scales(model):
                 scale.restart_if_spent()
             warnings.warn(
-                f"NonFiniteGuard stopped the training: {max(runs)} updates in a row "
+                f"NonFiniteGuard stopped the training: {skipped} updates in a row "
                 "were skipped. The weights are those from before. Look for the cause "
                 "with `gradient_outliers`.",
                 RuntimeWarning,
@@ -106,12 +110,12 @@ class NonFiniteGuard(keras.callbacks.Callback):
         model, logs = self.model, logs or {}
         names = [name for name in model.get_metrics_result() if name in logs]
         losses = [logs[name] for name in names if "loss" in name]
-        if losses and not any(losses) and max(_skip_runs(model)) > 0:
+        if losses and not any(losses) and any(r.skipped for r in _skip_runs(model)):
             logs.update(dict.fromkeys(names, math.nan))
 
 
-def _skip_runs(model: keras.Model) -> list[int]:
-    return [int(statistics_of(o).counters.skip_run.numpy()) for o in _optimizers(model)]
+def _skip_runs(model: keras.Model) -> list[SkipRun]:
+    return [statistics_of(o).skips.fetch_run() for o in _optimizers(model)]
 
 
 def _optimizers(model: keras.Model) -> list[ClipadaOptimizer]:

@@ -1,70 +1,40 @@
-"""What our own classes and `Clipped` share: a step, its record and its arguments."""
+"""The base class of every optimizer here."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
 import keras
 
-from keras_clipada._backends import make_runner, ops
-from keras_clipada._clipping.clip_config import ClipConfig, KerasClipping
+from keras_clipada._backends import lists, make_runner, ops
+from keras_clipada._clipping.clip_config import KERAS_CLIPPING, ClipConfig
 from keras_clipada._clipping.clippers import make_clipper
 from keras_clipada._keras import callers, internals, loss_scale
-from keras_clipada._saving.config import DECAY_KEY, loaded, saved, variable
-from keras_clipada._saving.exclusions import Exclusions
+from keras_clipada._saving.config import (
+    DECAY_KEY,
+    loaded_arguments,
+    saved_arguments,
+    variable,
+)
+from keras_clipada._saving.exclusions import EXCLUSIONS_KEY, Exclusions
 from keras_clipada._saving.layout import Layout
+from keras_clipada._saving.multipliers import RateMultipliers
 from keras_clipada._saving.variables import ClipperState, Counters
 from keras_clipada._step.averages import warn_of_coarse_averages
 from keras_clipada._step.dropped_batches import LossScale
-from keras_clipada._step.outcome import Guard, largest_square
+from keras_clipada._step.outcome import SkipRule, largest_square
+from keras_clipada._step.parts import StepParts
 from keras_clipada._step.skip_warning import SkipWarning
 from keras_clipada._step.statistics import Statistics
 from keras_clipada._step.step import Step
-
-_Ours = TypeVar("_Ours", bound="ClipadaOptimizer")
-
-
-class Argument:
-    """A constructor argument. It is read-only: a compiled step would not follow it."""
-
-    _advice = "make a new optimizer"
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, optimizer: Any, owner: type) -> Any:
-        if optimizer is None:
-            return self
-        if self._name not in optimizer._arguments:
-            raise AttributeError(f"{owner.__name__} has no `{self._name}`.")
-        return self._read(optimizer)
-
-    def __set__(self, optimizer: Any, value: Any) -> None:
-        raise AttributeError(
-            f"`{self._name}` is fixed at construction: {self._advice}. "
-            f"Received: {self._name}={value!r}"
-        )
-
-    def _read(self, optimizer: Any) -> Any:
-        return optimizer._arguments[self._name]
-
-
-class _ClipArgument(Argument):
-    """`clip_level` or `clip_mode`, which Keras' clipping attributes can replace."""
-
-    _advice = (
-        "make a new optimizer. For a level that changes, give it a schedule or a "
-        "`keras.Variable`"
-    )
-
-    def _read(self, optimizer: Any) -> Any:
-        return getattr(optimizer._clip_config, self._name.removeprefix("clip_"))
+from keras_clipada._types import Gradients, Variable
+from keras_clipada.optimizers._attributes import Argument, ClipArgument, KerasClipping
 
 
 class ClipadaOptimizer(keras.optimizers.Optimizer):
-    """An optimizer that takes our step. A subclass gives it a window and an updater."""
+    """An optimizer that takes our step. A subclass says what moves the weights."""
 
-    clip_level = _ClipArgument()
-    clip_mode = _ClipArgument()
+    clip_level = ClipArgument()
+    clip_mode = ClipArgument()
     skip_above = Argument()
     skip_nonfinite = Argument()
     track_variables = Argument()
@@ -88,6 +58,7 @@ class ClipadaOptimizer(keras.optimizers.Optimizer):
         self._arguments = arguments
         self._skip_warning = SkipWarning()
         self._exclusions = Exclusions()
+        self._multipliers = RateMultipliers()
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Keras adds an assigned variable to the state, but never takes one out.
@@ -132,35 +103,38 @@ class ClipadaOptimizer(keras.optimizers.Optimizer):
         variables = list(variables)
         internals.check_real(variables)
         self._exclusions.restore(self, variables)
-        super().build(variables)
+        with ops.building():
+            super().build(variables)
         warn_of_coarse_averages(self)
-        known, clip_config = internals.model_variables(self), self._clip_config
+        known, config = internals.model_variables(self), self._clip_config
         clipper = make_clipper(
-            clip_config.constructor_level,
-            clip_config.constructor_mode,
-            known,
-            clip_config.state_mode,
+            config.constructor_level, config.constructor_mode, known, config.state_mode
         )
-        state = ClipperState(self, clipper.state_shapes())
+        skip_above = self._arguments.get("skip_above")
         self._step = Step(
             runner=self._runner,
             variables=known,
-            clip_config=clip_config,
+            clip_config=config,
             clipper=clipper,
-            state=state,
+            clipper_state=ClipperState(self, clipper.state_shapes()),
+            skip_rule=SkipRule(self.skip_nonfinite, skip_above, largest_square(known)),
             statistics=self._statistics,
-            guard=Guard(
-                self._runner,
-                state,
-                self._statistics,
-                self.skip_nonfinite,
-                self._arguments.get("skip_above"),
-                largest_square(known),
-            ),
             overwritten=frozenset(
                 i for i, v in enumerate(known) if internals.is_overwritten(v)
             ),
         )
+
+    @ops.entry_point
+    def apply(
+        self, grads: Sequence[Any], trainable_variables: Iterable[Any] | None = None
+    ) -> None:
+        """Update `trainable_variables` from their gradients."""
+        grads = lists.as_gradients(grads)
+        given = None if trainable_variables is None else list(trainable_variables)
+        variables = given or internals.model_variables(self)
+        if self.skip_nonfinite and len(variables) == len(grads):
+            grads = _finite_overwrites(grads, variables)
+        super().apply(grads, given)
 
     def exclude_from_weight_decay(
         self,
@@ -176,6 +150,37 @@ class ClipadaOptimizer(keras.optimizers.Optimizer):
         listed = list(var_list or ())
         super().exclude_from_weight_decay(listed, var_names)
         self._exclusions = Exclusions(listed)
+
+    def get_config(self) -> dict[str, Any]:
+        """Return the arguments, for saving."""
+        if hasattr(self, "inner_optimizer"):
+            inner = internals.serialize(self.inner_optimizer)
+            config = {"name": self.name, "inner_optimizer": inner}
+        else:
+            with internals.plain_decay(self):
+                config = super().get_config() | dict.fromkeys(KERAS_CLIPPING)
+        config |= saved_arguments(self._arguments, self._clip_config.assigned)
+        if self._has_decay_variable():
+            config[DECAY_KEY] = True
+        return config | self._multipliers.save(self) | self._exclusions.save(self)
+
+    @classmethod
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
+    ) -> Self:
+        """Return the optimizer that `get_config` describes."""
+        arguments, assigned = loaded_arguments(config, custom_objects)
+        multipliers = RateMultipliers.load(arguments)
+        exclusions = arguments.pop(EXCLUSIONS_KEY, [])
+        has_decay_variable = arguments.pop(DECAY_KEY, False)
+
+        optimizer = super().from_config(arguments, custom_objects)
+        optimizer._clip_config.assigned = assigned
+        optimizer._multipliers = multipliers
+        if has_decay_variable:
+            optimizer.weight_decay = variable(optimizer.weight_decay, "weight_decay")
+        optimizer._exclusions.load(optimizer, exclusions)
+        return optimizer
 
     def save_own_variables(self, store: Any) -> None:
         """Save the state, with a note of what it means."""
@@ -200,6 +205,9 @@ class ClipadaOptimizer(keras.optimizers.Optimizer):
         skipped = int(self.skipped_steps.numpy())
         self._skip_warning.end_fit(type(self).__name__, skipped, skips_spikes(self))
 
+    def _step_parts(self) -> StepParts:
+        raise NotImplementedError
+
     def _layout(self) -> Layout:
         raise NotImplementedError
 
@@ -221,27 +229,20 @@ class ClipadaOptimizer(keras.optimizers.Optimizer):
     def _has_decay_variable(self) -> bool:
         return isinstance(getattr(self, "weight_decay", None), keras.Variable)
 
-    def _saved_arguments(self) -> dict[str, Any]:
-        config = saved(self._arguments, self._clip_config.assigned)
-        if self._has_decay_variable():
-            config[DECAY_KEY] = True
-        return config
 
-    @staticmethod
-    def _load(
-        make: Callable[[dict[str, Any]], _Ours],
-        config: dict[str, Any],
-        custom_objects: dict[str, Any] | None,
-    ) -> _Ours:
-        """Return what `make` makes of the arguments, with what was assigned later."""
-        arguments, assigned = loaded(config, custom_objects)
-        has_decay_variable = arguments.pop(DECAY_KEY, False)
-        optimizer = make(arguments)
-        optimizer._clip_config.assigned = assigned
-        if has_decay_variable:
-            decay = variable(optimizer.weight_decay, "weight_decay")
-            optimizer.weight_decay = decay
-        return optimizer
+def _finite_overwrites(
+    gradients: Gradients, variables: Sequence[Variable]
+) -> Gradients:
+    """Where a "gradient" is its variable's next value, keep non-finite entries out.
+
+    A float8 layer's `amax_history` is such a variable. Keras writes it before our step.
+    """
+    return [
+        ops.where(ops.isfinite(g), g, ops.as_gradient(ops.read(v)))
+        if g is not None and internals.is_overwritten(v)
+        else g
+        for g, v in zip(gradients, variables, strict=True)
+    ]
 
 
 def skips_spikes(optimizer: ClipadaOptimizer) -> bool:
@@ -260,7 +261,7 @@ def inner_name(optimizer: Any) -> str:
 
 
 def statistics_of(optimizer: ClipadaOptimizer) -> Statistics:
-    """Return the record, which is private to users but not to the diagnostics."""
+    """Return the statistics, which are private to users but not to diagnostics."""
     return optimizer._statistics
 
 

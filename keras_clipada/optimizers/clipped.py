@@ -7,11 +7,11 @@ import keras
 
 from keras_clipada._keras import internals
 from keras_clipada._keras.wrapper import WrappingOptimizer
-from keras_clipada._saving.exclusions import EXCLUSIONS_KEY
 from keras_clipada._saving.layout import Layout, inner_layout
-from keras_clipada._step.accumulation import InnerAccumulation, single_batch
+from keras_clipada._step.accumulation import InnerAccumulation
 from keras_clipada._step.inner import Inner, InnerUpdater
-from keras_clipada._types import ClipMode, Gradients, StepScalars
+from keras_clipada._step.parts import StepParts
+from keras_clipada._types import ClipMode, StepScalars
 from keras_clipada.optimizers._arguments import (
     DEFAULT_GLOBAL,
     DEFAULT_LEVEL,
@@ -100,34 +100,13 @@ class Clipped(ClipadaOptimizer, WrappingOptimizer):
         check_wrappable(self.inner_optimizer)
         self._end_build()
 
-    def get_config(self) -> dict[str, Any]:
-        """Return the arguments, for saving."""
-        inner = internals.serialize(self.inner_optimizer)
-        config = {"name": self.name, "inner_optimizer": inner} | self._saved_arguments()
-        if exclusions := self._exclusions.save(self):
-            config[EXCLUSIONS_KEY] = exclusions
-        return config
-
-    @classmethod
-    def from_config(
-        cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
-    ) -> "Clipped":
-        """Return the optimizer that `get_config` describes."""
-        config = dict(config)
-        exclusions = config.pop(EXCLUSIONS_KEY, ())
-        inner = keras.saving.deserialize_keras_object(
-            config.pop("inner_optimizer"), custom_objects
-        )
-        optimizer = cls._load(lambda own: cls(inner, **own), config, custom_objects)
-        optimizer._exclusions.load(optimizer, exclusions)
-        return optimizer
-
     def _layout(self) -> Layout:
         return inner_layout(self.inner_optimizer)
 
-    def _take_step(self, gradients: Gradients) -> None:
+    def _step_parts(self) -> StepParts:
         inner = Inner(self.inner_optimizer, self._runner, self._step.overwritten)
-        window = InnerAccumulation(inner) if inner.steps > 1 else single_batch
-        updater = InnerUpdater(inner, self._statistics.counters.updates)
-        scalars = StepScalars(level=self._clip_config.level_at(inner.batch_count()))
-        self._step.take(gradients, scalars, window, updater)
+        return StepParts(
+            StepScalars(level=self._clip_config.level_at(inner.batch_count())),
+            InnerAccumulation(inner) if inner.steps > 1 else None,
+            InnerUpdater(inner, self._statistics.counters.updates),
+        )

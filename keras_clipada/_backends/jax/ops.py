@@ -12,12 +12,12 @@ import numpy as np
 
 from keras_clipada._backends.jax import branches
 from keras_clipada._backends.protocols.ops import Function
-from keras_clipada._types import Operand, Shape, Tensor, Variable
+from keras_clipada._types import Condition, Operand, Shape, Tensor, Variable
 
 argmax = jnp.argmax
 building = nullcontext
 clip = jnp.clip
-cond = branches.cond
+compute_if = branches.compute_if
 exp = jnp.exp
 expm1 = jnp.expm1
 fused_kernel = None
@@ -42,8 +42,8 @@ def needs_multiplying(factors: Tensor) -> bool:
     return True
 
 
-def may_hold(condition: Tensor) -> bool:
-    return True
+def peek(condition: Condition) -> bool | None:
+    return condition if isinstance(condition, bool) else None
 
 
 def is_concrete(x: Tensor) -> bool:
@@ -134,7 +134,7 @@ def assign(variable: Variable, value: Operand) -> None:
 
 
 def add(variable: Variable, change: Operand, rows: Tensor | None = None) -> None:
-    assign(variable, variable.value + change)
+    variable.assign(jnp.asarray(variable.value + change, variable.dtype))
 
 
 def once_written(variable: Variable, value: Tensor, rows: Tensor | None) -> Tensor:

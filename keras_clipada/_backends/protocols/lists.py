@@ -3,17 +3,26 @@
 These are plain loops. A backend overrides those that it can do in fewer kernels.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import keras
 
 from keras_clipada._backends.protocols.ops import Backend
-from keras_clipada._types import Gradients, Operand, Shape, Tensor, Variable
+from keras_clipada._types import Condition, Gradients, Operand, Shape, Tensor, Variable
 
-# Takes the gradients of all variables, or of some with None for the others.
-Transform = Callable[[Gradients], Gradients]
 # Places in a flattened tensor.
 Positions = tuple[int, ...]
+
+
+class PerVariable(NamedTuple):
+    """One scalar for all variables, or a vector that has an entry for each."""
+
+    tensor: Tensor
+    entry: Callable[[int], Tensor] | None
+
+    def at(self, index: int) -> Tensor:
+        return self.tensor if self.entry is None else self.entry(index)
 
 
 class Lists:
@@ -46,25 +55,29 @@ class Lists:
     def clip(self, values: Gradients, bound: Operand) -> Gradients:
         return [None if g is None else self.ops.clip(g, -bound, bound) for g in values]
 
-    def multiplier(self, factors: Tensor) -> Transform:
-        """Return a function that multiplies by a scalar, or by a vector's entries.
+    def per_variable(self, x: Tensor) -> PerVariable:
+        """Call this outside a branch, and use the result inside."""
+        return PerVariable(x, self.ops.indexer(x) if len(x.shape) else None)
 
-        Make it outside a branch, and call it inside.
-        """
-        factor = self.per_variable(factors)
-        return lambda values: [
-            None if g is None else g * factor(i) for i, g in enumerate(values)
-        ]
-
-    def per_variable(self, x: Tensor) -> Callable[[int], Tensor]:
-        """Return a function that gives a scalar for any index, or a vector's entry."""
-        return self.ops.indexer(x) if len(x.shape) else lambda index: x
+    def multiply(self, values: Gradients, factors: PerVariable) -> Gradients:
+        return [None if g is None else g * factors.at(i) for i, g in enumerate(values)]
 
     def pick(
         self, wanted: Sequence[tuple[Tensor, Shape, Positions]], dtype: str
     ) -> list[Tensor]:
         """Return vectors that, end to end, have those entries of those gradients."""
         return [self.ops.cast(self.ops.pick(*each), dtype) for each in wanted]
+
+    def assign_if(
+        self, condition: Condition, pairs: Iterable[tuple[Variable, Tensor]]
+    ) -> None:
+        """Assign small values if `condition` holds, without a branch."""
+        ops, answer = self.ops, self.ops.peek(condition)
+        for variable, value in () if answer is False else pairs:
+            if answer is None:
+                value = ops.cast(value, variable.dtype)
+                value = ops.where(condition, value, ops.read(variable))
+            ops.assign(variable, value)
 
     def add_share(
         self, totals: Sequence[Variable], values: Gradients, count: int

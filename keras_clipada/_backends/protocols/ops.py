@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_clipada._backends.protocols.fused import FusedUpdate
 from keras_clipada._types import (
+    Condition,
     Operand,
     Shape,
     Tensor,
@@ -30,22 +31,18 @@ class Backend(Protocol):
     def maximum(self, x: Tensor, y: Operand, /) -> Tensor: ...
     def minimum(self, x: Tensor, y: Operand, /) -> Tensor: ...
     def sqrt(self, x: Tensor, /) -> Tensor: ...
-    def where(self, condition: Tensor, x: Operand, y: Operand, /) -> Tensor: ...
+    def where(self, condition: Condition, x: Operand, y: Operand, /) -> Tensor: ...
     def needs_multiplying(self, factors: Tensor, /) -> bool:
         """Return False only where all are 1, and a product would cost its own pass."""
 
-    def may_hold(self, condition: Tensor, /) -> bool:
-        """Return False only where it is false, and finding that out costs nothing."""
+    def peek(self, condition: Condition, /) -> bool | None:
+        """Return its value where finding that out costs nothing, or else None."""
 
     def is_concrete(self, x: Tensor, /) -> bool:
         """Say whether Python can read `x`, which it cannot during a trace."""
 
-    def cond(
-        self,
-        condition: Tensor,
-        then: Callable[[], Tensor],
-        otherwise: Callable[[], Tensor],
-        /,
+    def compute_if(
+        self, condition: Tensor, compute: Callable[[], Tensor], otherwise: Tensor, /
     ) -> Tensor:
         """Choose a result. Where a branch would wait for the host, both are made."""
 

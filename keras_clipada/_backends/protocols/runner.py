@@ -1,32 +1,35 @@
 """How a step is run: on which devices, compiled or not, and with what branches."""
 
 from collections.abc import Callable, Container, Hashable, Sequence
-from typing import NamedTuple, TypeAlias
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeAlias
 
 import keras
 
-from keras_clipada._types import Gradients, JitCompile, StepScalars, Tensor, Variable
+from keras_clipada._types import (
+    Condition,
+    Gradients,
+    JitCompile,
+    StepScalars,
+    Tensor,
+    Variable,
+)
 
 Action: TypeAlias = Callable[[], None]
 # Takes the summed gradients.
 DeviceStep: TypeAlias = Callable[[Gradients, StepScalars], None]
 
 
-class Decision(NamedTuple):
-    """A step that has been worked out, and has written nothing yet.
+class Runner:
+    """Runs one optimizer's steps. The defaults suit a backend with one replica.
 
     Attributes:
-        holds: Whether what a first try assumes was true.
-        for_host: The scalars and short vectors that a step run from Python must read.
+        assumes_no_overflow: Whether a first try at each update may take for granted
+            that no norm overflows, and that the clipper's state needs no converting.
+            Python must then be able to read whether that held.
     """
 
-    holds: Tensor
-    for_host: Sequence[Tensor]
-    carry_out: Action
-
-
-class Runner:
-    """Runs one optimizer's steps. The defaults suit a backend with one replica."""
+    assumes_no_overflow = False
 
     def __init__(
         self, optimizer: keras.optimizers.Optimizer, jit_compile: JitCompile
@@ -41,29 +44,24 @@ class Runner:
         """
         return gradients
 
-    def run(
-        self,
-        step: DeviceStep,
-        gradients: Gradients,
-        scalars: StepScalars,
-        compile_key: Callable[[], Hashable],
-    ) -> None:
-        """Call `step` on each device, or a compiled copy with the same `compile_key`."""
-        step(gradients, scalars)
+    def for_devices(
+        self, step: DeviceStep, compile_key: Callable[[], Hashable]
+    ) -> DeviceStep:
+        """Return a function that calls `step` on each device.
+
+        It may call a compiled copy of an earlier `step` with the same `compile_key`.
+        """
+        return step
 
     def all_agree(self, condition: Tensor) -> Tensor:
         """Return a condition on which all replicas take the same branch."""
         return condition
 
-    def settle(self, decide: Callable[[bool], Decision]) -> None:
-        """Carry out `decide(assume_no_overflow)`.
+    def read_ahead(self, tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
+        """Return a scope in which a step run from Python reads these at no cost."""
+        return nullcontext()
 
-        A first try assumes that no norm overflows, and that the clipper's
-        state needs no converting. It may be carried out only if that `holds`.
-        """
-        decide(False).carry_out()
-
-    def when(self, condition: Tensor, *actions: Action) -> None:
+    def when(self, condition: Condition, *actions: Action) -> None:
         """Run `actions`, which assign to variables, in order, if `condition` holds.
 
         Each may get a branch of its own, so none may use a tensor that another made.

@@ -25,12 +25,12 @@ def selects() -> bool:
     return is_under_xla() and bool(tf.config.list_logical_devices("GPU"))
 
 
-def cond(
-    condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]
+def compute_if(
+    condition: Tensor, compute: Callable[[], Tensor], otherwise: Tensor
 ) -> Tensor:
     if selects():
-        return tf.where(condition, then(), otherwise())
-    return tf.cond(condition, then, otherwise)
+        return tf.where(condition, compute(), otherwise)
+    return tf.cond(condition, compute, lambda: otherwise)
 
 
 def undo_unless(

@@ -14,11 +14,11 @@ from keras_clipada._backends.protocols.ops import Function
 from keras_clipada._backends.tensorflow import branches
 from keras_clipada._backends.tensorflow.branches import is_under_xla, native
 from keras_clipada._backends.tensorflow.sparse import DivisibleSlices
-from keras_clipada._types import Operand, Shape, Tensor, Variable
+from keras_clipada._types import Condition, Operand, Shape, Tensor, Variable
 
 argmax = tf.argmax
 clip = tf.clip_by_value
-cond = branches.cond
+compute_if = branches.compute_if
 exp = tf.exp
 expm1 = tf.math.expm1
 fused_kernel = None
@@ -39,7 +39,7 @@ def cast(x: Any, dtype: str) -> Tensor:
     return tf.cast(x, dtype) if tf.is_tensor(x) else tf.constant(x, dtype)
 
 
-def where(condition: Tensor, x: Any, y: Any) -> Tensor:
+def where(condition: Condition, x: Any, y: Any) -> Tensor:
     dtype = x.dtype if tf.is_tensor(x) else y.dtype
     return tf.where(condition, cast(x, dtype), cast(y, dtype))
 
@@ -48,8 +48,8 @@ def needs_multiplying(factors: Tensor) -> bool:
     return True
 
 
-def may_hold(condition: Tensor) -> bool:
-    return True
+def peek(condition: Condition) -> bool | None:
+    return condition if isinstance(condition, bool) else None
 
 
 def is_concrete(x: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """A step on TensorFlow: the sum over replicas, then an XLA function on each device."""
 
 from collections.abc import Callable, Container, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -9,7 +10,14 @@ import tensorflow as tf
 from keras_clipada._backends.protocols.runner import Action, DeviceStep, Runner
 from keras_clipada._backends.tensorflow import branches, sparse
 from keras_clipada._keras import global_state, internals, one_device
-from keras_clipada._types import Gradients, JitCompile, StepScalars, Tensor, Variable
+from keras_clipada._types import (
+    Condition,
+    Gradients,
+    JitCompile,
+    StepScalars,
+    Tensor,
+    Variable,
+)
 
 # `jit_compile="auto"` leaves larger models to the graph executor, because XLA's
 # compile time grows with the number of variables.
@@ -52,28 +60,11 @@ class TensorFlowRunner(Runner):
             for index, variable in enumerate(variables)
         ]
 
-    def run(
-        self,
-        step: DeviceStep,
-        gradients: Gradients,
-        scalars: StepScalars,
-        compile_key: Callable[[], Hashable],
-    ) -> None:
-        def on_device(anchor: Any, gradients: Gradients, scalars: StepScalars) -> None:
-            self._has_rows = any(isinstance(g, tf.IndexedSlices) for g in gradients)
-            if not self._compiles():
-                step(gradients, scalars)
-                return
-            # A trace holds one device's variables.
-            key = None if anchor is None else anchor.device, compile_key()
-            if key not in self._compiled:
-                self._compiled[key] = tf.function(
-                    step, jit_compile=True, autograph=False
-                )
-            self._compiled[key](gradients, scalars)
-
+    def for_devices(
+        self, step: DeviceStep, compile_key: Callable[[], Hashable]
+    ) -> DeviceStep:
         anchor = internals.batch_count(self._optimizer)
-        on_each_device(anchor, on_device, gradients, scalars)
+        return partial(on_each_device, anchor, partial(self._run, step, compile_key))
 
     def all_agree(self, condition: Tensor) -> Tensor:
         # Otherwise Keras follows the first replica, and our guard sees the others.
@@ -83,13 +74,12 @@ class TensorFlowRunner(Runner):
         dissent = tf.cast(~condition, tf.float32)
         return context.all_reduce(tf.distribute.ReduceOp.SUM, dissent) == 0
 
-    def when(self, condition: Tensor, *actions: Action) -> None:
-        def run_all() -> None:
-            for action in actions:
-                action()
-
+    def when(self, condition: Condition, *actions: Action) -> None:
+        run_all = partial(_run_all, actions)
+        if isinstance(condition, bool):
+            _run_all(actions if condition else ())
         # Selecting would pass over a whole table, of which a few rows have changed.
-        if branches.selects() and not self._has_rows:
+        elif branches.selects() and not self._has_rows:
             branches.undo_unless(condition, run_all, self._all_variables())
         else:
             tf.cond(condition, run_all, lambda: None)
@@ -110,6 +100,25 @@ class TensorFlowRunner(Runner):
         members = internals.with_nested(inner) if tf.distribute.has_strategy() else []
         with one_device.on_this_device(members):
             inner.apply(gradients, variables)
+
+    def _run(
+        self,
+        step: DeviceStep,
+        compile_key: Callable[[], Hashable],
+        anchor: Any,
+        gradients: Gradients,
+        scalars: StepScalars,
+    ) -> None:
+        self._has_rows = any(isinstance(g, tf.IndexedSlices) for g in gradients)
+        if self._compiles():
+            # A trace holds one device's variables.
+            key = None if anchor is None else anchor.device, compile_key()
+            if key not in self._compiled:
+                self._compiled[key] = tf.function(
+                    step, jit_compile=True, autograph=False
+                )
+            step = self._compiled[key]
+        step(gradients, scalars)
 
     def _without_repeats(
         self, gradient: tf.Tensor, variable: Variable, keeps_rows: bool
@@ -166,6 +175,11 @@ def on_each_device(anchor: Variable, action: Callable[..., None], *args: Any) ->
     tf.__internal__.distribute.interim.maybe_merge_call(
         merged, tf.distribute.get_strategy(), *args
     )
+
+
+def _run_all(actions: Sequence[Action]) -> None:
+    for action in actions:
+        action()
 
 
 def _replicas_decide_apart() -> bool:

@@ -18,6 +18,7 @@ from keras_clipada._backends.torch.pieces import (
     clamped,
     is_sharded,
 )
+from keras_clipada._keras.global_state import in_stateless_scope
 
 # PyTorch's Adam kernel makes no temporaries, so larger pieces fit.
 _CPU_ADAM_PIECE = 2**20
@@ -42,6 +43,8 @@ _TENSORS = _Piece._fields.index("factor")
 
 def run(update: FusedUpdate) -> bool:
     """Apply `update`, or change nothing and return False if it is an unusual one."""
+    if in_stateless_scope():
+        return False
     wholes = _wholes(update)
     if not all(map(_is_usual, wholes)):
         return False
@@ -56,7 +59,7 @@ def run(update: FusedUpdate) -> bool:
     shrinkage = host.number(update.shrinkage)
     for (multiplier, half), alike in groupby(sorted(wholes, key=_kind), _kind):
         pieces = (piece for whole in alike for piece in _cut(whole, limit))
-        for batch in batches(pieces, limit, lambda p: p.x.numel()):
+        for batch in batches(pieces, limit, _size):
             columns = _Piece._make(map(list, zip(*batch, strict=True)))
             if half:
                 _refresh(columns.x, columns.half)
@@ -114,6 +117,10 @@ def _is_usual(p: _Piece) -> bool:
     weights = p.x if p.half is None else p.half
     is_like_gradient = p.x.dtype == p.g.dtype and p.x.shape == p.g.shape
     return is_like_gradient and weights.is_contiguous() and not is_sharded(weights)
+
+
+def _size(p: _Piece) -> int:
+    return p.x.numel()
 
 
 def _kind(p: _Piece) -> tuple[float, str]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
-from keras_clipada._backends.protocols.lists import Lists, Positions, Transform
+from keras_clipada._backends.protocols.lists import Lists, PerVariable, Positions
 from keras_clipada._backends.torch import host
 from keras_clipada._backends.torch.pieces import (
     ACCELERATOR_BATCH,
@@ -71,19 +71,14 @@ class TorchLists(Lists):
             return super().clip(values, bound)
         return _spread(clamped(_present(values), host.number(bound)), values)
 
-    def multiplier(self, factors: Tensor) -> Transform:
-        in_a_loop = super().multiplier(factors)
-
-        def multiply(values: Gradients) -> Gradients:
-            if any(map(is_sharded, values)):
-                return in_a_loop(values)
-            each = host.per_variable(factors, len(values))
-            cut = [i for i, g in enumerate(values) if g is not None and each[i] != 1]
-            return _replaced(
-                values, cut, lambda x: torch._foreach_mul(x, [each[i] for i in cut])
-            )
-
-        return multiply
+    def multiply(self, values: Gradients, factors: PerVariable) -> Gradients:
+        if any(map(is_sharded, values)):
+            return super().multiply(values, factors)
+        each = host.per_variable(factors.tensor, len(values))
+        cut = [i for i, g in enumerate(values) if g is not None and each[i] != 1]
+        return _replaced(
+            values, cut, lambda x: torch._foreach_mul(x, [each[i] for i in cut])
+        )
 
     def pick(
         self, wanted: Sequence[tuple[Any, Shape, Positions]], dtype: str

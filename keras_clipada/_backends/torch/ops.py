@@ -9,7 +9,6 @@ import keras
 import numpy as np
 import torch
 
-from keras_clipada._backends.protocols.fused import FusedUpdate
 from keras_clipada._backends.protocols.ops import Function
 from keras_clipada._backends.torch import host, kernels, pieces
 from keras_clipada._backends.torch.pieces import gathered
@@ -22,6 +21,7 @@ clip = torch.clamp
 column_squares = pieces.column_squares
 exp = torch.exp
 expm1 = torch.expm1
+fused_kernel = kernels.run
 isfinite = torch.isfinite
 max = torch.max
 log = torch.log
@@ -54,12 +54,15 @@ def _constant(numbers: tuple[float, ...], dtype: str, device: torch.device) -> T
 def needs_multiplying(factors: torch.Tensor) -> bool:
     if (numbers := host.known(factors)) is not None:
         return set(numbers) != {1}
-    return may_hold((factors != 1).any())
+    return peek((factors != 1).any()) is not False
 
 
-def may_hold(condition: torch.Tensor) -> bool:
-    is_free = condition.is_cpu or host.known(condition)
-    return not is_free or bool(host.number(condition))
+def peek(condition: torch.Tensor | bool) -> bool | None:
+    if isinstance(condition, bool):
+        return condition
+    if (numbers := host.known(condition)) is not None:
+        return bool(numbers[0])
+    return bool(condition) if condition.is_cpu else None
 
 
 def any(x: torch.Tensor) -> Tensor:
@@ -95,12 +98,12 @@ def pick(gradient: torch.Tensor, shape: Shape, at: tuple[int, ...]) -> Tensor:
     )
 
 
-def cond(
-    condition: torch.Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]
+def compute_if(
+    condition: torch.Tensor, compute: Callable[[], Any], otherwise: Any
 ) -> Any:
     if condition.is_cpu:
-        return then() if condition else otherwise()
-    return torch.where(condition, then(), otherwise())
+        return compute() if condition else otherwise
+    return torch.where(condition, compute(), otherwise)
 
 
 def split_rows(gradient: Tensor) -> tuple[Tensor, None]:
@@ -155,10 +158,6 @@ def as_gradient(x: Any) -> Tensor:
 
 def unshare(variables: Sequence[Variable]) -> None:
     """Do nothing: an assignment copies."""
-
-
-def fused_kernel(update: FusedUpdate) -> bool:
-    return not in_stateless_scope() and kernels.run(update)
 
 
 def entry_point(apply: Function) -> Function:

@@ -1,30 +1,28 @@
 """A step on PyTorch, where Python decides on what it has read from the device."""
 
-from collections.abc import Callable, Container
+from collections.abc import Container, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-from keras_clipada._backends.protocols.runner import Action, Decision, Runner
+from keras_clipada._backends.protocols.runner import Action, Runner
 from keras_clipada._backends.torch import host
 from keras_clipada._backends.torch.pieces import is_sharded
 from keras_clipada._keras import internals
-from keras_clipada._types import Gradients, Tensor
+from keras_clipada._types import Condition, Gradients, Tensor
 
 
 class TorchRunner(Runner):
+    # Asking first whether the norms overflowed would be a second wait, every step.
+    assumes_no_overflow = True
+
     def reduce(self, gradients: Gradients, keeps_rows: Container[int]) -> Gradients:
         pairs = zip(gradients, internals.model_variables(self._optimizer), strict=True)
         return [_placed_like(v.value, g) if is_sharded(g) else g for g, v in pairs]
 
-    def settle(self, decide: Callable[[bool], Decision]) -> None:
-        # Asking first whether the norms overflowed would be a second wait, every step.
-        for assume_no_overflow in (True, False):
-            decision = decide(assume_no_overflow)
-            with host.read_ahead([decision.holds, *decision.for_host]):
-                if not assume_no_overflow or host.number(decision.holds):
-                    decision.carry_out()
-                    return
+    def read_ahead(self, tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
+        return host.read_ahead(tensors)
 
-    def when(self, condition: Tensor, *actions: Action) -> None:
+    def when(self, condition: Condition, *actions: Action) -> None:
         if host.number(condition):
             for action in actions:
                 action()
