@@ -96,6 +96,7 @@ test-tutorials: .venv/has-dev
 
 docs: .venv/has-dev
 	$(BIN)/mkdocs build --strict
+	! grep -q DEFAULT_ site/api/index.html
 
 lint: .venv/has-dev
 	$(BIN)/ruff check

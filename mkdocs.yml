@@ -24,6 +24,7 @@ nav:
       - api.md
       - command-line.md
       - contributing.md
+exclude_docs: "*.py\n__pycache__/"
 validation:
   anchors: warn
   omitted_files: warn
@@ -36,6 +37,7 @@ plugins:
           options:
             docstring_section_style: list
             docstring_options: {warnings: false}
+            extensions: [docs/real_defaults.py]
             filters: ["!^_", "!_config$"]
             heading_level: 3
             merge_init_into_class: true

@@ -123,11 +123,15 @@ def test_every_listed_argument_is_saved_with_its_default(name):
 
 
 @pytest.mark.parametrize("name", [*CLASSES, "Clipped"])
-def test_a_docstring_explains_each_argument_of_its_class(name):
+def test_each_argument_is_explained_by_its_class_or_with_the_shared_ones(name):
+    def explained(x):
+        return set(re.findall(r"^    [*]*(\w+): ", inspect.getdoc(x), re.MULTILINE))
+
     cls = getattr(keras_clipada, name)
     _, *arguments = inspect.signature(cls.__init__).parameters
-    section = inspect.getdoc(cls).split("Args:")[1].split("\n\n")[0]
-    assert re.findall(r"^    [*]*(\w+): ", section, re.MULTILINE) == arguments
+    assert "help(keras_clipada.optimizers)" in cls.__doc__
+    assert explained(cls) <= set(arguments)
+    assert set(arguments) <= explained(cls) | explained(keras_clipada.optimizers)
 
 
 def test_arguments_and_counters_cannot_be_replaced():

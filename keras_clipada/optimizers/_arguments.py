@@ -1,71 +1,17 @@
-"""The optimizers' arguments: their types, their checks, and who takes which."""
+"""Which class takes which arguments, and the checks on their values."""
 
 import re
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, cast, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import keras
 
 from keras_clipada import _checks
 from keras_clipada._clipping.clip_config import KERAS_CLIPPING
-from keras_clipada._clipping.clippers import ClipLevel as ClipLevel
 from keras_clipada._clipping.levels import QuantileClipLevel, RelativeClipLevel
 from keras_clipada._types import ClipMode, Mode
-from keras_clipada._types import JitCompile as JitCompile
-
-LearningRate: TypeAlias = (
-    float | keras.optimizers.schedules.LearningRateSchedule | Callable[[], Any]
-)
-Eta: TypeAlias = float | Literal["lr_squared"]
-Multipliers: TypeAlias = Mapping[str, float] | None
-
-
-class WrapperOptions(TypedDict, total=False):
-    """The options of Keras that are `Clipped`'s, and not its inner optimizer's."""
-
-    clipnorm: float | None
-    global_clipnorm: float | None
-    clipvalue: float | None
-    name: str | None
-
-
-class _CommonOptions(TypedDict, total=False):
-    use_ema: bool
-    ema_momentum: float
-    ema_overwrite_frequency: int | None
-    loss_scale_factor: float | None
-    gradient_accumulation_steps: int | None
-    name: str | None
-
-
-class KerasOptions(_CommonOptions, total=False):
-    """The options of every Keras optimizer, apart from clipping."""
-
-    weight_decay: float | None
-
-
-class ClipOptionsWithoutDecay(_CommonOptions, WrapperOptions, total=False):
-    """For a class that lists `weight_decay` itself."""
-
-
-class ClipOptions(KerasOptions, ClipOptionsWithoutDecay, total=False):
-    """The options of every Keras optimizer."""
-
-
-# Defaults that read as plain values, but can be told from the same value passed in:
-# `clip_level=1.0, clipnorm=2.0` must be an error.
-class _DefaultLevel(float):
-    pass
-
-
-class _DefaultMode(str):
-    pass
-
-
-DEFAULT_LEVEL: float = _DefaultLevel(1.0)
-DEFAULT_GLOBAL = cast(Mode, _DefaultMode("global"))
-DEFAULT_VARIABLE = cast(Mode, _DefaultMode("variable"))
+from keras_clipada.optimizers._signatures import DEFAULT_VARIABLE, is_default
 
 _CLIPPING = ["clip_level", "clip_mode", "skip_above"]
 _EVERYWHERE = ["skip_nonfinite", "track_variables", "jit_compile"]
@@ -263,9 +209,7 @@ def _translate_keras_clipping(given: dict[str, Any]) -> dict[str, Any]:
     if not forms:
         return given
     explicit = forms + [
-        name
-        for name in ("clip_level", "clip_mode")
-        if not isinstance(given[name], _DefaultLevel | _DefaultMode)
+        name for name in ("clip_level", "clip_mode") if not is_default(given[name])
     ]
     if len(explicit) > 1:
         received = ", ".join(f"{name}={given[name]!r}" for name in explicit)

@@ -4,19 +4,17 @@ from typing import Unpack
 
 import keras
 
-from keras_clipada._types import ClipMode, Mode
-from keras_clipada.optimizers._arguments import (
+from keras_clipada._clipping.clippers import ClipLevel
+from keras_clipada._types import ClipMode, JitCompile, Mode
+from keras_clipada.optimizers._arguments import Variant, own_arguments
+from keras_clipada.optimizers._signatures import (
     DEFAULT_GLOBAL,
     DEFAULT_LEVEL,
-    ClipLevel,
     ClipOptions,
     Eta,
-    JitCompile,
     KerasOptions,
     LearningRate,
     Multipliers,
-    Variant,
-    own_arguments,
 )
 from keras_clipada.optimizers.paper import PaperOptimizer
 
@@ -31,21 +29,7 @@ class AdaGrad(PaperOptimizer):
     It does not clip, so one large gradient slows every later step. Keras' `Adagrad`
     is `accumulator_mode="coordinate"`.
 
-    Args:
-        learning_rate: A number or a Keras schedule.
-        b0: The first value of b, which divides each step.
-        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
-        beta_1: Momentum: the decay of the gradients' average, in [0, 1). At 0 no slot
-            is made.
-        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
-        learning_rate_multipliers: A dict from regular expressions to factors. The first
-            that is found in a variable's `path` scales its step and its weight decay.
-        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
-        track_variables: Whether to keep each variable's norm, in `variable_norms`.
-        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for at most 500 variables, where XLA can run it.
-        **kwargs: Keras' options, such as `weight_decay` and
-            `gradient_accumulation_steps`.
+    `help(keras_clipada.optimizers)` explains the arguments.
     """
 
     _variant = Variant("AdaGrad")
@@ -74,21 +58,7 @@ class AdaGradD(PaperOptimizer):
     Each step divides by the b from before its own gradient. It does not clip, so one
     large gradient makes one large step.
 
-    Args:
-        learning_rate: A number or a Keras schedule.
-        b0: The first value of b, which divides each step. It must be positive.
-        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
-        beta_1: Momentum: the decay of the gradients' average, in [0, 1). At 0 no slot
-            is made.
-        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
-        learning_rate_multipliers: A dict from regular expressions to factors. The first
-            that is found in a variable's `path` scales its step and its weight decay.
-        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
-        track_variables: Whether to keep each variable's norm, in `variable_norms`.
-        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for at most 500 variables, where XLA can run it.
-        **kwargs: Keras' options, such as `weight_decay` and
-            `gradient_accumulation_steps`.
+    `help(keras_clipada.optimizers)` explains the arguments.
     """
 
     _variant = Variant("AdaGrad", delayed=True)
@@ -116,23 +86,7 @@ class RAdaGrad(PaperOptimizer):
 
     It neither clips nor delays.
 
-    Args:
-        learning_rate: A number or a Keras schedule.
-        eta: The weight of each squared gradient in b^2: a number >= 0, or
-            `"lr_squared"` for the square of that step's learning rate.
-        b0: The first value of b, which divides each step.
-        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
-        beta_1: Momentum: the decay of the gradients' average, in [0, 1). At 0 no slot
-            is made.
-        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
-        learning_rate_multipliers: A dict from regular expressions to factors. The first
-            that is found in a variable's `path` scales its step and its weight decay.
-        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
-        track_variables: Whether to keep each variable's norm, in `variable_norms`.
-        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for at most 500 variables, where XLA can run it.
-        **kwargs: Keras' options, such as `weight_decay` and
-            `gradient_accumulation_steps`.
+    `help(keras_clipada.optimizers)` explains the arguments.
     """
 
     _variant = Variant("AdaGrad", reweights=True)
@@ -159,23 +113,7 @@ class RAdaGrad(PaperOptimizer):
 class RAdaGradD(PaperOptimizer):
     """Reweighted AdaGrad with delay: `ClipRAdaGradD` without clipping.
 
-    Args:
-        learning_rate: A number or a Keras schedule.
-        eta: The weight of each squared gradient in b^2: a number >= 0, or
-            `"lr_squared"` for the square of that step's learning rate.
-        b0: The first value of b, which divides each step. It must be positive.
-        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
-        beta_1: Momentum: the decay of the gradients' average, in [0, 1). At 0 no slot
-            is made.
-        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
-        learning_rate_multipliers: A dict from regular expressions to factors. The first
-            that is found in a variable's `path` scales its step and its weight decay.
-        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
-        track_variables: Whether to keep each variable's norm, in `variable_norms`.
-        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for at most 500 variables, where XLA can run it.
-        **kwargs: Keras' options, such as `weight_decay` and
-            `gradient_accumulation_steps`.
+    `help(keras_clipada.optimizers)` explains the arguments.
     """
 
     _variant = Variant("AdaGrad", reweights=True, delayed=True)
@@ -206,30 +144,7 @@ class ClipAdaGrad(PaperOptimizer):
         b^2 = b^2 + |c|^2
         x   = x - learning_rate * c / (b + epsilon)
 
-    Args:
-        learning_rate: A number or a Keras schedule.
-        clip_level: The largest norm that is let through: a positive number, `"auto"` to
-            raise 1 where that is too low, a `QuantileClipLevel`, a `RelativeClipLevel`,
-            a Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"`
-            also scales gradients down while they are usually above both 1 and `b0`.
-        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
-            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
-        skip_above: A factor of at least 1. An update is skipped if its global norm is
-            above that many times the largest that clipping would leave.
-        b0: The first value of b, which divides each step.
-        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
-        beta_1: Momentum: the decay of the gradients' average, in [0, 1). At 0 no slot
-            is made.
-        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
-        learning_rate_multipliers: A dict from regular expressions to factors. The first
-            that is found in a variable's `path` scales its step and its weight decay.
-        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
-        track_variables: Whether to keep each variable's norm, in `variable_norms`.
-        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for at most 500 variables, where XLA can run it.
-        **kwargs: Keras' options, such as `weight_decay` and
-            `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
-            are other ways to write `clip_level` and `clip_mode`.
+    `help(keras_clipada.optimizers)` explains the arguments.
     """
 
     _variant = Variant("AdaGrad", clips=True)
@@ -258,30 +173,7 @@ class ClipAdaGrad(PaperOptimizer):
 class ClipAdaGradD(PaperOptimizer):
     """AdaGrad with delay, on clipped gradients: `ClipRAdaGradD` with `eta=1`.
 
-    Args:
-        learning_rate: A number or a Keras schedule.
-        clip_level: The largest norm that is let through: a positive number, `"auto"` to
-            raise 1 where that is too low, a `QuantileClipLevel`, a `RelativeClipLevel`,
-            a Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"`
-            also scales gradients down while they are usually above both 1 and `b0`.
-        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
-            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
-        skip_above: A factor of at least 1. An update is skipped if its global norm is
-            above that many times the largest that clipping would leave.
-        b0: The first value of b, which divides each step. It must be positive.
-        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
-        beta_1: Momentum: the decay of the gradients' average, in [0, 1). At 0 no slot
-            is made.
-        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
-        learning_rate_multipliers: A dict from regular expressions to factors. The first
-            that is found in a variable's `path` scales its step and its weight decay.
-        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
-        track_variables: Whether to keep each variable's norm, in `variable_norms`.
-        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for at most 500 variables, where XLA can run it.
-        **kwargs: Keras' options, such as `weight_decay` and
-            `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
-            are other ways to write `clip_level` and `clip_mode`.
+    `help(keras_clipada.optimizers)` explains the arguments.
     """
 
     _variant = Variant("AdaGrad", clips=True, delayed=True)
@@ -310,32 +202,7 @@ class ClipAdaGradD(PaperOptimizer):
 class ClipRAdaGrad(PaperOptimizer):
     """Reweighted AdaGrad on clipped gradients: `ClipRAdaGradD` without delay.
 
-    Args:
-        learning_rate: A number or a Keras schedule.
-        clip_level: The largest norm that is let through: a positive number, `"auto"` to
-            raise 1 where that is too low, a `QuantileClipLevel`, a `RelativeClipLevel`,
-            a Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"`
-            also scales gradients down while they are usually above both 1 and `b0`.
-        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
-            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
-        skip_above: A factor of at least 1. An update is skipped if its global norm is
-            above that many times the largest that clipping would leave.
-        eta: The weight of each squared gradient in b^2: a number >= 0, or
-            `"lr_squared"` for the square of that step's learning rate.
-        b0: The first value of b, which divides each step.
-        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
-        beta_1: Momentum: the decay of the gradients' average, in [0, 1). At 0 no slot
-            is made.
-        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
-        learning_rate_multipliers: A dict from regular expressions to factors. The first
-            that is found in a variable's `path` scales its step and its weight decay.
-        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
-        track_variables: Whether to keep each variable's norm, in `variable_norms`.
-        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for at most 500 variables, where XLA can run it.
-        **kwargs: Keras' options, such as `weight_decay` and
-            `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
-            are other ways to write `clip_level` and `clip_mode`.
+    `help(keras_clipada.optimizers)` explains the arguments.
     """
 
     _variant = Variant("AdaGrad", clips=True, reweights=True)
@@ -371,33 +238,7 @@ class ClipRAdaGradD(PaperOptimizer):
 
     By default its state is a few scalars, whatever the size of the model.
 
-    Args:
-        learning_rate: The paper's gamma: a number or a Keras schedule.
-        clip_level: The paper's lambda, the largest norm that is let through: a positive
-            number, `"auto"` to raise 1 where that is too low, a `QuantileClipLevel`, a
-            `RelativeClipLevel`, a Keras schedule, a `keras.Variable`, or `None` for no
-            clipping. `"auto"` also scales gradients down while they are usually above
-            both 1 and `b0`.
-        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
-            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
-        skip_above: A factor of at least 1. An update is skipped if its global norm is
-            above that many times the largest that clipping would leave.
-        eta: The weight of each squared gradient in b^2: a number >= 0, or
-            `"lr_squared"` for the square of that step's learning rate.
-        b0: The first value of b, which divides each step. It must be positive.
-        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
-        beta_1: Momentum: the decay of the gradients' average, in [0, 1). At 0 no slot
-            is made.
-        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
-        learning_rate_multipliers: A dict from regular expressions to factors. The first
-            that is found in a variable's `path` scales its step and its weight decay.
-        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
-        track_variables: Whether to keep each variable's norm, in `variable_norms`.
-        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for at most 500 variables, where XLA can run it.
-        **kwargs: Keras' options, such as `weight_decay` and
-            `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
-            are other ways to write `clip_level` and `clip_mode`.
+    `help(keras_clipada.optimizers)` explains the arguments.
 
     Examples:
         >>> import keras

@@ -4,20 +4,18 @@ from typing import Unpack
 
 import keras
 
-from keras_clipada._types import ClipMode, Mode
-from keras_clipada.optimizers._arguments import (
+from keras_clipada._clipping.clippers import ClipLevel
+from keras_clipada._types import ClipMode, JitCompile, Mode
+from keras_clipada.optimizers._arguments import Variant, own_arguments
+from keras_clipada.optimizers._signatures import (
     DEFAULT_LEVEL,
     DEFAULT_VARIABLE,
-    ClipLevel,
     ClipOptions,
     ClipOptionsWithoutDecay,
     Eta,
-    JitCompile,
     KerasOptions,
     LearningRate,
     Multipliers,
-    Variant,
-    own_arguments,
 )
 from keras_clipada.optimizers.paper import PaperOptimizer
 
@@ -33,32 +31,7 @@ class ClipAdam(PaperOptimizer):
 
     This is the one to try first. With `clip_level=None` it is Keras' `Adam`.
 
-    Args:
-        learning_rate: A number or a Keras schedule.
-        clip_level: The largest norm that is let through: a positive number, `"auto"` to
-            raise 1 where that is too low, a `QuantileClipLevel`, a `RelativeClipLevel`,
-            a Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"`
-            also scales gradients down while they are usually above both 1 and `b0`.
-        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
-            `"unit"` (one index of a variable's last axis) or `"coordinate"`. If none is
-            given, it is `"global"` for `clip_level="auto"`, and otherwise `"variable"`.
-        skip_above: A factor of at least 1. An update is skipped if its global norm is
-            above that many times the largest that clipping would leave.
-        b0: The first value of b, which divides each step.
-        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
-        beta_1: Momentum: the decay of the gradients' average, in [0, 1).
-        beta_2: The decay of b^2, in [0, 1).
-        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
-        bias_correction: Whether to make up for the averages starting at zero.
-        learning_rate_multipliers: A dict from regular expressions to factors. The first
-            that is found in a variable's `path` scales its step and its weight decay.
-        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
-        track_variables: Whether to keep each variable's norm, in `variable_norms`.
-        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for at most 500 variables, where XLA can run it.
-        **kwargs: Keras' options, such as `weight_decay` and
-            `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
-            are other ways to write `clip_level` and `clip_mode`.
+    `help(keras_clipada.optimizers)` explains the arguments.
 
     Examples:
         >>> import keras
@@ -97,33 +70,10 @@ class ClipAdamW(PaperOptimizer):
 
     The decay is apart from the gradient, so it is not clipped.
 
+    `help(keras_clipada.optimizers)` explains the other arguments.
+
     Args:
-        learning_rate: A number or a Keras schedule.
-        clip_level: The largest norm that is let through: a positive number, `"auto"` to
-            raise 1 where that is too low, a `QuantileClipLevel`, a `RelativeClipLevel`,
-            a Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"`
-            also scales gradients down while they are usually above both 1 and `b0`.
-        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
-            `"unit"` (one index of a variable's last axis) or `"coordinate"`. If none is
-            given, it is `"global"` for `clip_level="auto"`, and otherwise `"variable"`.
-        skip_above: A factor of at least 1. An update is skipped if its global norm is
-            above that many times the largest that clipping would leave.
-        b0: The first value of b, which divides each step.
-        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
-        beta_1: Momentum: the decay of the gradients' average, in [0, 1).
-        beta_2: The decay of b^2, in [0, 1).
-        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
-        bias_correction: Whether to make up for the averages starting at zero.
         weight_decay: Each step shrinks the weights by this times the learning rate.
-        learning_rate_multipliers: A dict from regular expressions to factors. The first
-            that is found in a variable's `path` scales its step and its weight decay.
-        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
-        track_variables: Whether to keep each variable's norm, in `variable_norms`.
-        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for at most 500 variables, where XLA can run it.
-        **kwargs: Keras' options, such as `use_ema` and `gradient_accumulation_steps`.
-            `clipnorm`, `global_clipnorm` and `clipvalue` are other ways to write
-            `clip_level` and `clip_mode`.
     """
 
     _variant = Variant("Adam", clips=True)
@@ -159,34 +109,7 @@ class ClipRAdam(PaperOptimizer):
     b^2. `eta="lr_squared"` makes b proportional to the learning rate, which then nearly
     cancels.
 
-    Args:
-        learning_rate: A number or a Keras schedule.
-        clip_level: The largest norm that is let through: a positive number, `"auto"` to
-            raise 1 where that is too low, a `QuantileClipLevel`, a `RelativeClipLevel`,
-            a Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"`
-            also scales gradients down while they are usually above both 1 and `b0`.
-        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
-            `"unit"` (one index of a variable's last axis) or `"coordinate"`. If none is
-            given, it is `"global"` for `clip_level="auto"`, and otherwise `"variable"`.
-        skip_above: A factor of at least 1. An update is skipped if its global norm is
-            above that many times the largest that clipping would leave.
-        eta: The weight of each squared gradient in b^2: a number >= 0, or
-            `"lr_squared"` for the square of that step's learning rate.
-        b0: The first value of b, which divides each step.
-        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
-        beta_1: Momentum: the decay of the gradients' average, in [0, 1).
-        beta_2: The decay of b^2, in [0, 1).
-        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
-        bias_correction: Whether to make up for the averages starting at zero.
-        learning_rate_multipliers: A dict from regular expressions to factors. The first
-            that is found in a variable's `path` scales its step and its weight decay.
-        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
-        track_variables: Whether to keep each variable's norm, in `variable_norms`.
-        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for at most 500 variables, where XLA can run it.
-        **kwargs: Keras' options, such as `weight_decay` and
-            `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
-            are other ways to write `clip_level` and `clip_mode`.
+    `help(keras_clipada.optimizers)` explains the arguments.
     """
 
     _variant = Variant("Adam", clips=True, reweights=True)
@@ -222,34 +145,7 @@ class ClipRAdamD(PaperOptimizer):
     seen its gradient, so a coordinate that has long been zero, such as a rare token's,
     takes a huge step once `b0` has decayed. Prefer `ClipAdam`.
 
-    Args:
-        learning_rate: A number or a Keras schedule.
-        clip_level: The largest norm that is let through: a positive number, `"auto"` to
-            raise 1 where that is too low, a `QuantileClipLevel`, a `RelativeClipLevel`,
-            a Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"`
-            also scales gradients down while they are usually above both 1 and `b0`.
-        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
-            `"unit"` (one index of a variable's last axis) or `"coordinate"`. If none is
-            given, it is `"global"` for `clip_level="auto"`, and otherwise `"variable"`.
-        skip_above: A factor of at least 1. An update is skipped if its global norm is
-            above that many times the largest that clipping would leave.
-        eta: The weight of each squared gradient in b^2: a number >= 0, or
-            `"lr_squared"` for the square of that step's learning rate.
-        b0: The first value of b, which divides each step. It must be positive.
-        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
-        beta_1: Momentum: the decay of the gradients' average, in [0, 1).
-        beta_2: The decay of b^2, in [0, 1).
-        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
-        bias_correction: Whether to make up for the averages starting at zero.
-        learning_rate_multipliers: A dict from regular expressions to factors. The first
-            that is found in a variable's `path` scales its step and its weight decay.
-        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
-        track_variables: Whether to keep each variable's norm, in `variable_norms`.
-        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for at most 500 variables, where XLA can run it.
-        **kwargs: Keras' options, such as `weight_decay` and
-            `gradient_accumulation_steps`. `clipnorm`, `global_clipnorm` and `clipvalue`
-            are other ways to write `clip_level` and `clip_mode`.
+    `help(keras_clipada.optimizers)` explains the arguments.
     """
 
     _variant = Variant("Adam", clips=True, reweights=True, delayed=True)
@@ -283,24 +179,7 @@ class RAdamD(PaperOptimizer):
 
     "R" means reweighted, not Rectified Adam.
 
-    Args:
-        learning_rate: A number or a Keras schedule.
-        eta: The weight of each squared gradient in b^2: a number >= 0, or
-            `"lr_squared"` for the square of that step's learning rate.
-        b0: The first value of b, which divides each step. It must be positive.
-        accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
-        beta_1: Momentum: the decay of the gradients' average, in [0, 1).
-        beta_2: The decay of b^2, in [0, 1).
-        epsilon: Added to b. It may be 0, and 0 / 0 is then a zero step.
-        bias_correction: Whether to make up for the averages starting at zero.
-        learning_rate_multipliers: A dict from regular expressions to factors. The first
-            that is found in a variable's `path` scales its step and its weight decay.
-        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
-        track_variables: Whether to keep each variable's norm, in `variable_norms`.
-        jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-            inside a `tf.function`, for at most 500 variables, where XLA can run it.
-        **kwargs: Keras' options, such as `weight_decay` and
-            `gradient_accumulation_steps`.
+    `help(keras_clipada.optimizers)` explains the arguments.
     """
 
     _variant = Variant("Adam", reweights=True, delayed=True)

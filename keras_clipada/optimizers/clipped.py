@@ -5,21 +5,19 @@ from typing import Any, Unpack
 
 import keras
 
+from keras_clipada._clipping.clippers import ClipLevel
 from keras_clipada._keras import internals
 from keras_clipada._keras.wrapper import WrappingOptimizer
 from keras_clipada._saving.layout import Layout, inner_layout
 from keras_clipada._step.accumulation import InnerAccumulation
 from keras_clipada._step.inner import Inner, InnerUpdater
 from keras_clipada._step.parts import StepParts
-from keras_clipada._types import ClipMode, StepScalars
-from keras_clipada.optimizers._arguments import (
+from keras_clipada._types import ClipMode, JitCompile, StepScalars
+from keras_clipada.optimizers._arguments import check_wrapper_arguments, own_arguments
+from keras_clipada.optimizers._signatures import (
     DEFAULT_GLOBAL,
     DEFAULT_LEVEL,
-    ClipLevel,
-    JitCompile,
     WrapperOptions,
-    check_wrapper_arguments,
-    own_arguments,
 )
 from keras_clipada.optimizers._wrappable import check_wrappable
 from keras_clipada.optimizers.base import ClipadaOptimizer
@@ -35,26 +33,15 @@ class Clipped(ClipadaOptimizer, WrappingOptimizer):
     It clips once, after the sums over replicas, sparse rows and accumulated batches.
     The rate, weight decay, EMA and accumulation are the inner optimizer's: set them
     there. `learning_rate` and `iterations` are the inner optimizer's too. A skipped
-    update leaves its weights, slots and `iterations` as they were.
+    update leaves its weights, slots and `iterations` as they were. `"auto"` treats
+    Keras' adaptive optimizers as it treats Adam, and Keras' `SGD` as it treats SGD.
+
+    `help(keras_clipada.optimizers)` explains the other arguments.
 
     Args:
         inner_optimizer: A Keras optimizer, or a subclass of your own, that does not
             clip. If it has trained, it keeps its state. The groups of a
             `MultiOptimizer` share one norm and one decision to skip.
-        clip_level: The largest norm that is let through: a positive number, `"auto"` to
-            raise 1 where that is too low, a `QuantileClipLevel`, a `RelativeClipLevel`,
-            a Keras schedule, a `keras.Variable`, or `None` for no clipping. `"auto"`
-            also scales large gradients down for Keras' adaptive optimizers, and bounds
-            a step of `SGD`.
-        clip_mode: What one norm covers: `"global"` (all variables), `"variable"`,
-            `"unit"` (one index of a variable's last axis) or `"coordinate"`.
-        skip_above: A factor of at least 1. An update is skipped if its global norm is
-            above that many times the largest that clipping would leave.
-        skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
-        track_variables: Whether to keep each variable's norm, in `variable_norms`.
-        jit_compile: On TensorFlow, whether XLA compiles the step, with the inner
-            optimizer's part. `"auto"` compiles it inside a `tf.function`, for at most
-            500 variables, where XLA can run it. Other backends ignore it.
         **kwargs: `name`. `clipnorm`, `global_clipnorm` and `clipvalue` are other ways
             to write `clip_level` and `clip_mode`.
 
