@@ -1,6 +1,7 @@
 """Test set-up. `KERAS_BACKEND` picks the backend; `make test` runs all three."""
 
 import gc
+import inspect
 import os
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -11,9 +12,6 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("PJRT_NPROC", "32")
 # Threads only get in the way on tiny tensors, and suites run side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# Most of the time goes to compiling tiny programs. This turns off LLVM's tuning of the
-# machine code; XLA's own rewrites, which can change a result, stay on.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # Importing and tracing make millions of objects, which the collector would rescan.
 gc.set_threshold(100_000)
 
@@ -35,12 +33,24 @@ elif BACKEND == "jax":
     jax.config.update("jax_num_cpu_devices", int(os.environ["JAX_NUM_CPU_DEVICES"]))
 
 
-def pytest_configure(config):
-    # XLA's older code generators compile much faster, after the same rewrites.
-    # `make test-all` uses the default ones.
-    if "not exhaustive" in config.option.markexpr:
-        option = "xla_cpu_disable_new_fusion_emitters"
-        os.environ["XLA_FLAGS"] += f" --xla_backend_extra_options={option}"
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Leave `slow` only on the cases that it covers, before `-m` looks at it."""
+    for item in items:
+        item.own_markers = [
+            mark
+            for mark in item.own_markers
+            if mark.name != "slow" or _is_slow(item, *mark.args, **mark.kwargs)
+        ]
+
+
+def _is_slow(item, *backends, unless=None):
+    if BACKEND not in (backends or ("jax", "tensorflow")):
+        return False
+    if unless is None:
+        return True
+    names = inspect.signature(unless).parameters
+    return not unless(*(item.callspec.params[name] for name in names))
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +60,7 @@ def _fresh_keras():
     keras.config.set_dtype_policy("float32")
 
 
-_REPEAT = [pytest.mark.exhaustive, pytest.mark.second_path]
+_REPEAT = pytest.mark.slow("jax", "tensorflow", "torch")
 
 
 @pytest.fixture(params=["as_found", pytest.param("gpu", marks=_REPEAT)])

@@ -1,6 +1,5 @@
 """Ways to drive an optimizer that are the same on every backend."""
 
-import itertools
 import os
 import subprocess
 import sys
@@ -29,40 +28,6 @@ several_steps = only_on("tensorflow", "jax")
 once = only_on("torch")
 # Otherwise the warning of a skipped update is an error.
 skips = pytest.mark.filterwarnings("ignore:.* has skipped:RuntimeWarning")
-
-
-def sweep(cases, always, on_tensorflow=None):
-    """Return the parameters of a test, `exhaustive` unless `always` holds for them.
-
-    Given `on_tensorflow`, the cases for which that does not hold are also `portable`.
-    """
-    cases = [case if isinstance(case, tuple) else (case,) for case in cases]
-    on_tensorflow = on_tensorflow or always
-    assert any(always(*case) and on_tensorflow(*case) for case in cases)
-
-    def marks(case):
-        if not always(*case):
-            return pytest.mark.exhaustive
-        return () if on_tensorflow(*case) else pytest.mark.portable
-
-    return [pytest.param(*case, marks=marks(case)) for case in cases]
-
-
-def portable_but(cases, *kept):
-    """Return a `sweep` of all cases, of which TensorFlow always runs only `kept`."""
-    return sweep(cases, lambda *case: True, lambda first, *rest: first in kept)
-
-
-def pairwise(cases, traits):
-    """Return a `sweep` that always runs a few cases, with every pair of `traits`."""
-    pairs = {
-        case: set(itertools.combinations(enumerate(traits(*case)), 2)) for case in cases
-    }
-    missing, chosen = set().union(*pairs.values()), []
-    while missing:
-        chosen.append(max(cases, key=lambda case: len(pairs[case] & missing)))
-        missing -= pairs[chosen[-1]]
-    return sweep(cases, lambda *case: case in chosen)
 
 
 def make(name, *args, **kwargs):

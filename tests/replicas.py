@@ -7,7 +7,7 @@ import sys
 import keras
 import numpy as np
 import pytest
-from helpers import count, fit, small_data, small_model, sweep
+from helpers import count, fit, small_data, small_model
 from inner import INNER
 
 import keras_clipada
@@ -47,12 +47,11 @@ LEVELS = {
 }
 skips_spikes = pytest.mark.filterwarnings("ignore:.* has skipped.*skip_above")
 # TensorFlow always runs one of our classes and one wrapper, both with accumulation.
-ALWAYS = [CASES[3], CASES[6]]
-SWEEP = sweep(
-    [(case,) for case in CASES],
-    lambda case: case not in CASES[-2:],
-    lambda case: case in ALWAYS,
-)
+_MARKS = {3: (), 6: (), 9: pytest.mark.slow, 10: pytest.mark.slow}
+EACH_CASE = [
+    pytest.param(case, marks=_MARKS.get(index, pytest.mark.slow("tensorflow")))
+    for index, case in enumerate(CASES)
+]
 # `Clipped` around each optimizer that it can wrap.
 WRAPPED = [(name, {}, True) for name in INNER]
 

@@ -41,7 +41,8 @@ EACH = OPTIMIZERS | {
 ALWAYS = "ClipSGD-auto", "Clipped", "window"
 
 
-@pytest.mark.parametrize("name", sweep(EACH, lambda name: name in ALWAYS))
+@pytest.mark.parametrize("name", EACH)
+@pytest.mark.slow(unless=lambda name: name in ALWAYS)
 def test_a_step_for_cuda_has_no_branch(name):
     optimizer = EACH[name]()
     state = state_of(optimizer, problem()[0])

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from accelerators import OPTIMIZERS, eventful, pretend
-from helpers import assert_close, module_needs, problem, sweep, train, values
+from helpers import assert_close, module_needs, problem, train, values
 
 from keras_clipada import ClipAdam, ClipRAdaGradD
 
@@ -22,9 +22,8 @@ def branches(optimizer, gradients, variables):
 EACH = OPTIMIZERS | {"window": lambda: ClipAdam(gradient_accumulation_steps=2)}
 
 
-@pytest.mark.parametrize(
-    "name", sweep(EACH, lambda name: name in ("ClipSGD-auto", "Clipped"))
-)
+@pytest.mark.parametrize("name", EACH)
+@pytest.mark.slow(unless=lambda name: name in ("ClipSGD-auto", "Clipped"))
 def test_a_step_for_a_gpu_has_no_branch(monkeypatch, name):
     pretend(monkeypatch)
     variables = [keras.Variable(w) for w in problem()[0]]
@@ -46,9 +45,8 @@ def test_sparse_rows_keep_one_branch_so_that_their_table_is_not_passed_over(
     assert branches(optimizer, [rows], [table]) == 1
 
 
-@pytest.mark.parametrize(
-    "build", sweep([ClipAdam, OPTIMIZERS["Clipped"]], lambda build: build is ClipAdam)
-)
+@pytest.mark.parametrize("build", [ClipAdam, OPTIMIZERS["Clipped"]])
+@pytest.mark.slow(unless=lambda build: build is ClipAdam)
 def test_a_variable_on_a_second_device_trains_as_on_the_first(build):
     weights, gradients = problem()
     with tf.device("CPU:1"):

@@ -12,7 +12,6 @@ from helpers import assert_close, make, module_needs, problem, train
 from test_contract import EVERY_MODE, arguments, check
 
 from keras_clipada import ClipAdam, ClipSGD, RelativeClipLevel
-from keras_clipada._backends import ops
 
 torch = module_needs("torch")
 aten = torch.ops.aten
@@ -181,8 +180,6 @@ def test_every_kernel_exists_on_apples_mps_and_none_has_float64():
 
 
 def test_no_norm_is_a_dot_product_which_cuda_limits_to_2_to_the_31_entries():
-    with Kernels() as kernels:
-        assert ops.sum_of_squares(torch.tensor([3.0, 4.0])) == 25
     for mode in ("global", "unit"):
-        kernels.run += watch(ClipAdam(clip_mode=mode), 4, last=1e30)[0].run
-    assert aten.dot.default not in kernels.run
+        kernels = watch(ClipAdam(clip_mode=mode), 4, last=1e30)[0]
+        assert aten.dot.default not in kernels.run

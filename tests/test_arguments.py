@@ -148,7 +148,7 @@ def test_two_gradients_for_one_variable_are_refused():
         ClipSGD().apply([x.value, x.value], [x, x])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_import_adds_no_package_to_those_of_keras():
     script = (
         "import sys, keras; packages = lambda: {m.split('.')[0] for m in sys.modules};"

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import reference
 import reference_auto
-from helpers import assert_close, make, once, stepper, sweep, train, values
+from helpers import assert_close, make, once, stepper, train, values
 from inner import Plain, groups, needs_groups
 
 from keras_clipada import ClipAdam, Clipped, ClipSGD
@@ -62,17 +62,17 @@ def levels(norms):
 
 @pytest.mark.parametrize(
     ("name", "mode", "b0"),
-    sweep(
-        [
-            ("ClipAdam", None, 0.0),
-            ("ClipAdam", "variable", 0.0),
-            ("ClipAdam", "global", 0.0),
-            ("ClipRAdaGradD", None, 1.0),
-            ("ClipAdaGrad", "variable", 50.0),
-        ],
-        lambda name, mode, b0: b0 < 50 and mode != "global",
-        lambda name, mode, b0: (name, mode) == ("ClipAdam", None),
-    ),
+    [
+        ("ClipAdam", None, 0.0),
+        ("ClipAdam", "variable", 0.0),
+        ("ClipAdam", "global", 0.0),
+        ("ClipRAdaGradD", None, 1.0),
+        ("ClipAdaGrad", "variable", 50.0),
+    ],
+)
+@pytest.mark.slow(unless=lambda mode, b0: b0 < 50 and mode != "global")
+@pytest.mark.slow(
+    "tensorflow", unless=lambda name, mode: (name, mode) == ("ClipAdam", None)
 )
 def test_our_classes_follow_the_transcription(name, mode, b0):
     modes = {"clip_mode": mode} if mode else {}
@@ -91,12 +91,10 @@ def test_our_classes_follow_the_transcription(name, mode, b0):
 
 @each_mode
 @pytest.mark.parametrize(
-    ("inner", "ceiling"),
-    sweep(
-        [(Adam, 1), (keras.optimizers.Lion, 1), (Plain, None)], lambda i, c: i is Adam
-    ),
+    ("inner", "ceiling"), [(Adam, 1), (keras.optimizers.Lion, 1), (Plain, None)]
 )
-@pytest.mark.portable
+@pytest.mark.slow(unless=lambda inner: inner is Adam)
+@pytest.mark.slow("tensorflow")
 def test_a_wrapped_optimizer_follows_the_transcription(inner, ceiling, mode):
     wrapped = Clipped(inner(0.01), clip_level="auto", clip_mode=mode)
     given, _ = reference_auto.handed_on(eventful(), mode, ceiling)
@@ -125,7 +123,7 @@ def test_the_level_is_never_below_one(size):
     assert found[-30:] == pytest.approx(1, abs=0.2)
 
 
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 @pytest.mark.parametrize("mode", [None, "variable"])
 def test_it_is_keras_level_of_one_while_the_usual_norm_is_below_that(mode):
     rng = np.random.default_rng(0)
@@ -168,7 +166,7 @@ def test_one_odd_norm_moves_the_level_by_less_than_a_factor_of_two(odd, step):
 
 @pytest.mark.parametrize("size", [1e6, 1e30])
 @pytest.mark.parametrize("wrap", [False, True])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_adam_moves_on_after_a_phase_of_huge_gradients(wrap, size):
     optimizer = (
         Clipped(Adam(0.01), clip_level="auto")
@@ -180,7 +178,7 @@ def test_adam_moves_on_after_a_phase_of_huge_gradients(wrap, size):
     assert steps[-1] == pytest.approx(0.01, rel=0.2)
 
 
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_an_optimizer_that_has_trained_keeps_its_pace_when_it_is_wrapped():
     inner, x = Adam(0.01), keras.Variable([0.0])
     for optimizer in (lambda: inner, lambda: Clipped(inner, clip_level="auto")):
@@ -200,7 +198,7 @@ each_sgd = pytest.mark.parametrize("sgd", SGDS.values(), ids=SGDS)
 
 @each_sgd
 @pytest.mark.parametrize("size", [1e-4, 100.0])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_sgd_steps_by_its_rate_times_the_gradient(sgd, size):
     # The last two are below the level, which starts at a third of `size` or at 1.
     steps = lengths(sgd(1e-3), [size, size, size, size / 4, size / 8])
@@ -210,11 +208,9 @@ def test_sgd_steps_by_its_rate_times_the_gradient(sgd, size):
 @each_sgd
 @pytest.mark.parametrize(
     ("rate", "weight", "longest"),
-    sweep(
-        [(0.1, 0.0, 0.15), (0.1, 200.0, 4.0), (3.0, 0.0, 3.0)],
-        lambda rate, weight, longest: weight > 0,
-    ),
+    [(0.1, 0.0, 0.15), (0.1, 200.0, 4.0), (3.0, 0.0, 3.0)],
 )
+@pytest.mark.slow(unless=lambda weight: weight > 0)
 def test_a_step_of_sgd_is_bounded(sgd, rate, weight, longest):
     # The first two steps, at level 1, cancel.
     steps = lengths(sgd(rate), [1e9, -1e9, 1e9], weight)

@@ -7,7 +7,7 @@ transcription in `test_auto.py` holds the other backends to the same rule.
 import keras
 import numpy as np
 import pytest
-from helpers import CLIP_CLASSES, assert_close, make, only_on, problem, sweep, train
+from helpers import CLIP_CLASSES, assert_close, make, only_on, problem, train
 from keras import layers
 from scipy.special import expit
 from scipy.stats import gmean, mannwhitneyu
@@ -56,7 +56,8 @@ def test_a_rare_class_is_learned_as_adam_learns_it():
 
 
 @on_jax
-@pytest.mark.parametrize("name", sweep(["ClipAdam", "ClipAdamW"], "ClipAdam".__eq__))
+@pytest.mark.parametrize("name", ["ClipAdam", "ClipAdamW"])
+@pytest.mark.slow(unless=lambda name: name == "ClipAdam")
 def test_a_head_in_large_units_does_not_starve_a_classifier(name):
     rng = np.random.default_rng(0)
     area, x = rng.normal(2000, 500, (3200, 1)), rng.normal(size=(3200, 4))
@@ -95,7 +96,7 @@ def test_delays_with_a_tenth_of_the_batches_in_minutes_train_as_at_level_one():
 
 
 @on_jax
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_recurrent_net_that_starts_unstable_trains_as_at_level_one():
     """The adding problem. Its runs are chaotic, so this takes the mean of many."""
     rng, rows, steps = np.random.default_rng(0), np.arange(12_000), 1500
@@ -129,7 +130,7 @@ def test_a_recurrent_net_that_starts_unstable_trains_as_at_level_one():
 @pytest.mark.parametrize(
     "ours", [auto, lambda: Clipped(Adam(), clip_level="auto")], ids=["own", "wrapped"]
 )
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_the_first_two_steps_are_those_of_keras_level_of_one(ours):
     weights, gradients = problem(steps=2)
     expected = train(Adam(global_clipnorm=1), weights, gradients)

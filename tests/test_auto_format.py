@@ -24,7 +24,6 @@ from helpers import (
     once,
     small_data,
     stepper,
-    sweep,
     values,
 )
 from numpy.linalg import norm
@@ -146,12 +145,11 @@ def in_file(name, folder):
 
 
 @pytest.mark.parametrize(
-    ("version", "name", "size"),
-    sweep(
-        [run for run in RUNS if run[1:] not in CHANGED],
-        lambda version, name, size: size == "large" or name == "ClipAdam",
-        lambda version, name, size: (name, size) == ("ClipAdam", "large"),
-    ),
+    ("version", "name", "size"), [run for run in RUNS if run[1:] not in CHANGED]
+)
+@pytest.mark.slow(unless=lambda name, size: size == "large" or name == "ClipAdam")
+@pytest.mark.slow(
+    "tensorflow", unless=lambda name, size: (name, size) == ("ClipAdam", "large")
 )
 def test_the_steps_go_on_as_they_would_have(version, name, size):
     actual, expected = resumed(version, name, size)
@@ -201,7 +199,7 @@ def test_a_state_goes_on_in_the_other_mode_that_has_its_shapes(names):
 
 
 @pytest.mark.parametrize("case", FILES)
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_a_file_opens_whole_and_takes_the_update_that_it_would_have(case):
     version, make_optimizer = FILES[case]
     loaded = keras.saving.load_model(SAVED / f"{case}.keras")

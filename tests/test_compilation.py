@@ -114,7 +114,7 @@ def test_a_compiled_step_follows_a_new_weight_decay():
 
 
 @only_on("tensorflow")
-@pytest.mark.parametrize("case", replicas.SWEEP, ids=str)
+@pytest.mark.parametrize("case", replicas.EACH_CASE, ids=str)
 def test_the_whole_train_step_is_static_and_has_no_float64(case):
     import tensorflow as tf
 

@@ -12,10 +12,8 @@ from helpers import (
     fit,
     make,
     only_on,
-    pairwise,
     problem,
     small_model,
-    sweep,
     train,
     values,
 )
@@ -55,9 +53,23 @@ EVERY_MODE = [
 ]
 
 
+def covering_every_pair(cases):
+    """Return a few cases that have every pair of a class's traits and modes."""
+    pairs = {
+        case: set(itertools.combinations(enumerate((*CLASSES[case[0]], *case[1:])), 2))
+        for case in cases
+    }
+    missing, chosen = set().union(*pairs.values()), []
+    while missing:
+        chosen.append(max(cases, key=lambda case: len(pairs[case] & missing)))
+        missing -= pairs[chosen[-1]]
+    return chosen
+
+
+FEW = covering_every_pair(EVERY_MODE)
 every_mode = pytest.mark.parametrize(
     ("name", "clip_mode", "accumulator_mode"),
-    pairwise(EVERY_MODE, lambda name, *modes: (*CLASSES[name], *modes)),
+    [pytest.param(*c, marks=() if c in FEW else pytest.mark.slow) for c in EVERY_MODE],
 )
 
 
@@ -75,7 +87,8 @@ def test_follows_the_rule_with_every_option_on(name, clip_mode, accumulator_mode
 
 
 @only_on("torch")
-@pytest.mark.parametrize("name", sweep(CLASSES, lambda name: name == "ClipAdam"))
+@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.slow(unless=lambda name: name == "ClipAdam")
 @pytest.mark.parametrize("mode", MODES)
 def test_fused_kernels_follow_the_rule_on_tensors_that_they_cut_up(name, mode):
     b0 = 0.7 if CLASSES[name][3] else 0.0
@@ -85,20 +98,19 @@ def test_fused_kernels_follow_the_rule_on_tensors_that_they_cut_up(name, mode):
 
 
 @pytest.mark.parametrize(
-    ("name", "mode"),
-    sweep(
-        itertools.product(["ClipRAdaGradD", "ClipAdam"], MODES),
-        lambda *case: case == ("ClipRAdaGradD", "variable"),
-    ),
+    ("name", "mode"), list(itertools.product(["ClipRAdaGradD", "ClipAdam"], MODES))
 )
-@pytest.mark.portable
+@pytest.mark.slow(
+    unless=lambda name, mode: (name, mode) == ("ClipRAdaGradD", "variable")
+)
+@pytest.mark.slow("tensorflow")
 def test_a_model_that_is_updated_in_several_parts_follows_the_rule(name, mode):
     shapes = [(2,), (130, 130), *[(2, 3), (2,), ()] * 18]
     check(name, arguments(name, mode, mode, weight_decay=0.1), True, shapes)
 
 
 @pytest.mark.parametrize("name", ["ClipRAdaGradD", "ClipRAdam"])
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_a_schedule_sets_both_the_rate_and_lr_squared(name):
     weights, gradients = problem()
     chosen = arguments(name, eta="lr_squared")
@@ -132,14 +144,15 @@ def test_a_schedule_sets_both_the_rate_and_lr_squared(name):
     ],
     ids=["Adam", "Adam-epsilon", "Adam-clipnorm", "AdamW", "Adagrad", "SGD-momentum"],
 )
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_equals_its_keras_peer(ours, peer):
     weights, gradients = problem(steps=12)
     assert_close(train(ours(), weights, gradients), train(peer(), weights, gradients))
 
 
-@pytest.mark.parametrize("name", sweep(CLASSES, lambda name: name == "ClipRAdaGradD"))
-@pytest.mark.portable
+@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.slow(unless=lambda name: name == "ClipRAdaGradD")
+@pytest.mark.slow("tensorflow")
 def test_defaults_lower_the_loss_in_fit(name):
     x = np.random.default_rng(0).normal(size=(256, 3)).astype("float32")
     history = fit(small_model(make(name)), (x, x[:, :1]), batch_size=8, epochs=6)

@@ -1,23 +1,33 @@
 """An exclusion from weight decay stays with its variable."""
 
 import pickle
+from contextlib import nullcontext
 from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
-from helpers import KINDS, fit, once, reloaded, small_data, small_model, sweep, values
+from helpers import KINDS, fit, once, reloaded, small_data, small_model, values
+from packaging.version import Version
 
 from keras_clipada import ClipAdamW, Clipped
 
-pytestmark = pytest.mark.filterwarnings("ignore:Skipping variable loading")
 each_kind = pytest.mark.parametrize("kind", KINDS)
+REFUSES_LATE_EXCLUSIONS = Version(keras.__version__) >= Version("3.16")
+
+
+def loading(has_state):
+    """Keras warns if a file's optimizer was not built for what is now trainable."""
+    return (
+        nullcontext() if has_state else pytest.warns(match="Skipping variable loading")
+    )
 
 
 def decaying(kind, **options):
     if kind == "own":
         return ClipAdamW(0.5, weight_decay=1.0, **options)
-    return Clipped(keras.optimizers.AdamW(0.5, weight_decay=1.0))
+    inner = keras.optimizers.AdamW(0.5, weight_decay=1.0)
+    return Clipped(inner) if kind == "wrapped" else inner
 
 
 def factors(model):
@@ -54,7 +64,7 @@ def two_parts(optimizer, *names):
     return model
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @each_kind
 @pytest.mark.parametrize("is_built", [True, False])
 def test_variables_and_patterns_are_saved(kind, is_built, tmp_path):
@@ -62,19 +72,23 @@ def test_variables_and_patterns_are_saved(kind, is_built, tmp_path):
     model.optimizer.exclude_from_weight_decay([model.get_layer("out").kernel], ["bias"])
     if is_built:
         model.optimizer.build(model.trainable_variables)
-    loaded = pickle.loads(pickle.dumps(reloaded(model, tmp_path)))
-    assert factors(loaded) == [0.5, 1, 1, 1]
+    with loading(is_built):
+        loaded = reloaded(model, tmp_path)
+    assert factors(pickle.loads(pickle.dumps(loaded))) == [0.5, 1, 1, 1]
 
 
-@pytest.mark.parametrize("kind", sweep(KINDS, lambda kind: kind == "own"))
-@pytest.mark.portable
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow(unless=lambda kind: kind == "own")
+@pytest.mark.slow("tensorflow")
 def test_freezing_a_layer_moves_no_exclusion(kind, tmp_path):
     model = small_model(decaying(kind))
     hidden, out = model.layers
     model.optimizer.exclude_from_weight_decay([hidden.bias, out.kernel])
     model.optimizer.build(model.trainable_variables)
     hidden.trainable = False
-    assert factors(reloaded(model, tmp_path)) == [1, 1, 1, 0.5]
+    with loading(has_state=False):
+        loaded = reloaded(model, tmp_path)
+    assert factors(loaded) == [1, 1, 1, 0.5]
 
 
 @once
@@ -82,7 +96,9 @@ def test_freezing_a_layer_moves_no_multiplier(tmp_path):
     model = small_model(decaying("own", learning_rate_multipliers={"hidden": 0}))
     model.optimizer.build(model.trainable_variables)
     model.get_layer("hidden").trainable = False
-    assert factors(reloaded(model, tmp_path)) == [1, 1, 0.5, 0.5]
+    with loading(has_state=False):
+        loaded = reloaded(model, tmp_path)
+    assert factors(loaded) == [1, 1, 0.5, 0.5]
 
 
 @once
@@ -91,7 +107,9 @@ def test_freezing_a_layer_moves_no_multiplier(tmp_path):
 def test_only_the_one_variable_is_excluded_whatever_its_path(kind, names, tmp_path):
     model = two_parts(decaying(kind), names)
     model.optimizer.exclude_from_weight_decay(model.encoder.weights[:1])
-    assert factors(reloaded(model, tmp_path)) == [1, 0.5, 0.5, 0.5]
+    with loading(has_state=False):
+        loaded = reloaded(model, tmp_path)
+    assert factors(loaded) == [1, 0.5, 0.5, 0.5]
 
 
 @once
@@ -107,19 +125,16 @@ def test_a_config_finds_the_variable_in_another_model_by_its_path(kind):
         assert factors(small_model(keras.optimizers.deserialize(config))) == [0.5] * 4
 
 
-@pytest.mark.parametrize("kind", sweep(KINDS, lambda kind: kind == "own"))
-def test_an_exclusion_after_a_fit_acts_as_in_keras(kind):
-    def run(optimizer):
-        model = small_model(optimizer)
-        factors(model)
-        try:
-            optimizer.exclude_from_weight_decay(var_names=["bias"])
-        except ValueError as refusal:  # From Keras 3.16 on.
-            return str(refusal)
-        model.compile(optimizer, "mse")
-        return factors(model)
-
-    assert run(decaying(kind)) == run(keras.optimizers.AdamW(0.5, weight_decay=1.0))
+@pytest.mark.parametrize("kind", [*KINDS, "keras"])
+@pytest.mark.slow(unless=lambda kind: kind == "own")
+def test_an_exclusion_after_a_fit_holds_or_is_refused_as_in_keras(kind):
+    model = small_model(decaying(kind))
+    assert factors(model) == [0.5] * 4
+    refusal = pytest.raises(ValueError, match="before the optimizer is built")
+    with refusal if REFUSES_LATE_EXCLUSIONS else nullcontext():
+        model.optimizer.exclude_from_weight_decay(var_names=["bias"])
+    model.compile(model.optimizer, "mse")
+    assert factors(model) == ([0.5] * 4 if REFUSES_LATE_EXCLUSIONS else [0.5, 1] * 2)
 
 
 @once
@@ -127,11 +142,15 @@ def test_an_exclusion_after_a_fit_acts_as_in_keras(kind):
 @pytest.mark.parametrize("moment", ["built", "unbuilt"])
 def test_the_exclusions_in_an_earlier_release_s_file_hold(kind, moment):
     path = Path(__file__).parent / "saved" / f"excluded-{kind}-{moment}.keras"
-    assert factors(keras.saving.load_model(path)) == [0.5, 0.5, 1, 0.5]
+    with loading(moment == "built"):
+        loaded = keras.saving.load_model(path)
+    assert factors(loaded) == [0.5, 0.5, 1, 0.5]
 
 
 @once
 def test_an_exclusion_on_the_inner_optimizer_is_saved_before_the_build(tmp_path):
     model = small_model(decaying("wrapped"))
     model.optimizer.inner_optimizer.exclude_from_weight_decay(model.weights[:1])
-    assert factors(reloaded(model, tmp_path)) == [1, 0.5, 0.5, 0.5]
+    with loading(has_state=False):
+        loaded = reloaded(model, tmp_path)
+    assert factors(loaded) == [1, 0.5, 0.5, 0.5]

@@ -13,7 +13,6 @@ from helpers import (
     small_data,
     small_model,
     stepper,
-    sweep,
     train,
     values,
 )
@@ -40,7 +39,7 @@ def test_a_finite_gradient_of_any_size_is_clipped_in_its_direction(mode, compile
 
 
 @pytest.mark.parametrize("accumulator_mode", MODES)
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_a_spike_enters_the_accumulator_at_its_clipped_size(accumulator_mode):
     weights, gradients = problem()
     gradients[1][0][0, 0] = 3e38
@@ -52,17 +51,15 @@ def test_a_spike_enters_the_accumulator_at_its_clipped_size(accumulator_mode):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    sweep(
-        [
-            *[(name, {}) for name in CLASSES],
-            ("ClipAdam", {"clip_mode": "coordinate"}),
-            ("ClipAdam", {"clip_level": "auto"}),
-            ("ClipRAdaGradD", {"clip_level": "auto"}),
-        ],
-        lambda name, options: options or name == "AdaGrad",
-        lambda name, options: name == "ClipRAdaGradD",
-    ),
+    [
+        *[(name, {}) for name in CLASSES],
+        ("ClipAdam", {"clip_mode": "coordinate"}),
+        ("ClipAdam", {"clip_level": "auto"}),
+        ("ClipRAdaGradD", {"clip_level": "auto"}),
+    ],
 )
+@pytest.mark.slow(unless=lambda name, options: options or name == "AdaGrad")
+@pytest.mark.slow("tensorflow", unless=lambda name: name == "ClipRAdaGradD")
 def test_a_non_finite_gradient_is_as_if_it_never_came(name, options):
     weights, gradients = problem()
     spoiled = list(gradients)
@@ -127,7 +124,7 @@ def test_schedules_averages_and_constraints_go_on_over_a_skip():
 @pytest.mark.parametrize(
     ("mode", "clipped"), [("global", 2), ("variable", 1), ("coordinate", 0)]
 )
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_state_reports_the_last_norm_and_the_clipped_updates(mode, clipped):
     optimizer = ClipSGD(clip_mode=mode)
     gradients = [[[0.9, 0.0], [0.9]], [[0.9, 0.9], [0.0]], [[0.3, 0.0], [0.4]]]
@@ -136,7 +133,7 @@ def test_state_reports_the_last_norm_and_the_clipped_updates(mode, clipped):
     assert_close(values([optimizer.grad_norm]), [0.5])
 
 
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_fit_warns_of_skipped_updates_once():
     x, y = small_data()
     y[20] = np.nan

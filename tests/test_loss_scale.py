@@ -14,7 +14,6 @@ from helpers import (
     skips,
     small_data,
     small_model,
-    sweep,
 )
 from spoiled import assert_bad_batches_leave_no_trace, normalized
 
@@ -39,7 +38,8 @@ def assert_learns(model):
     assert last < first / 2
 
 
-@pytest.mark.parametrize("kind", sweep(KINDS, lambda kind: kind == "own"))
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow(unless=lambda kind: kind == "own")
 def test_with_no_callback_every_nan_batch_is_counted_and_warned_of(kind):
     model = half_model(sgd(kind))
     with pytest.warns(RuntimeWarning, match="skipped 40 .*loss scale.*NonFiniteGuard"):
@@ -59,7 +59,8 @@ def test_a_loaded_model_counts_them_too_and_the_monitor_warns(tmp_path):
     assert monitor.trace["skipped"].all()
 
 
-@pytest.mark.parametrize("guarded", sweep([False, True], bool, bool))
+@pytest.mark.parametrize("guarded", [False, True])
+@pytest.mark.slow(unless=lambda guarded: guarded)
 def test_finding_the_scale_raises_no_alarm(guarded):
     model = half_model(LossScaleOptimizer(ClipAdam(), initial_scale=2.0**30))
     monitor = ClipMonitor()
@@ -69,7 +70,7 @@ def test_finding_the_scale_raises_no_alarm(guarded):
     assert not monitor.trace["skipped"].any()
 
 
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_under_the_guard_a_bad_batch_is_counted_and_costs_no_scale():
     models = (normalized(LossScaleOptimizer(ClipAdam(), 64.0)) for _ in range(2))
     assert_bad_batches_leave_no_trace(*models)
@@ -80,8 +81,9 @@ def no_gradient(y, prediction):
     return keras.ops.sqrt(0 * prediction[:, 0])
 
 
-@pytest.mark.parametrize("loss", sweep(["mse", no_gradient], lambda x: x == "mse"))
-@pytest.mark.portable
+@pytest.mark.parametrize("loss", ["mse", no_gradient])
+@pytest.mark.slow(unless=lambda loss: loss == "mse")
+@pytest.mark.slow("tensorflow")
 def test_the_guard_stops_a_hopeless_run_with_a_usable_scale(loss):
     model = half_model(None)
     model.compile(ClipAdam(0.01), loss)

@@ -6,7 +6,7 @@ import csv
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, fit, only_on, portable_but, several_steps, small_model
+from helpers import BACKEND, fit, only_on, several_steps, small_model
 from known_norms import NORMS, linear_model, run
 
 from keras_clipada import (
@@ -26,7 +26,8 @@ def logged(history, epoch=0, prefix=""):
 @pytest.mark.parametrize(
     "steps_per_execution", [1, pytest.param(4, marks=several_steps)]
 )
-@pytest.mark.parametrize("wrapped", portable_but([False, True], False))
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.slow("tensorflow", unless=lambda wrapped: not wrapped)
 def test_logs_are_exact_and_restart_each_epoch(steps_per_execution, wrapped):
     optimizer = keras.optimizers.LossScaleOptimizer(ClipSGD()) if wrapped else ClipSGD()
     model = linear_model(optimizer, steps_per_execution=steps_per_execution)
@@ -38,13 +39,13 @@ def test_logs_are_exact_and_restart_each_epoch(steps_per_execution, wrapped):
     assert monitor.spike == (pytest.approx(8), 2, "linear/kernel")
 
 
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_with_accumulation_the_norms_are_those_of_the_updates():
     model = linear_model(ClipSGD(gradient_accumulation_steps=2))
     assert logged(run(model, NORMS, ClipMonitor())) == [2, 4.375, 1, 2 / 3, 0]
 
 
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_the_level_is_the_automatic_one_or_infinite():
     model = linear_model(
         ClipSGD(clip_level=QuantileClipLevel(0.5, 2), clip_mode="variable")
@@ -126,7 +127,7 @@ def test_two_monitors_watch_the_two_optimizers_of_a_gan():
 
 
 @pytest.mark.parametrize(("length", "warnings"), [(9, 0), (10, 1)])
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_a_long_run_of_skips_is_warned_of_even_inside_one_execution(length, warnings):
     model = linear_model(ClipSGD(), steps_per_execution=1 if BACKEND == "torch" else 12)
     with pytest.warns(RuntimeWarning) as caught:

@@ -18,7 +18,6 @@ from helpers import (
     sgd,
     small_model,
     stepper,
-    sweep,
     train,
     values,
 )
@@ -44,13 +43,10 @@ def descended(weights, gradients):
 
 
 @pytest.mark.parametrize(
-    ("kind", "mode"),
-    sweep(
-        itertools.product(KINDS, reference.MODES),
-        lambda kind, mode: (kind == "own") == (mode == "coordinate"),
-        lambda kind, mode: mode == "global",
-    ),
+    ("kind", "mode"), list(itertools.product(KINDS, reference.MODES))
 )
+@pytest.mark.slow(unless=lambda kind, mode: (kind == "own") == (mode == "coordinate"))
+@pytest.mark.slow("tensorflow", unless=lambda mode: mode == "global")
 def test_a_schedule_sets_the_level_of_each_step(kind, mode):
     weights, gradients = problem()
     clipped = clipped_in_turn(gradients, 2 * 0.5 ** np.arange(6), mode)
@@ -82,7 +78,8 @@ def test_under_accumulation_a_level_keeps_the_time_of_a_scheduled_rate(kind):
     assert_close(train(by_level, [0.0], gradients), train(by_rate, [0.0], gradients))
 
 
-@pytest.mark.parametrize("kind", sweep(KINDS, lambda kind: kind == "own"))
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow(unless=lambda kind: kind == "own")
 def test_a_compiled_step_follows_a_variable(kind):
     level, x = keras.Variable(1.0, trainable=False), keras.Variable([0.0, 0.0])
     optimizer = sgd(kind, clip_level=level)

@@ -17,7 +17,6 @@ from helpers import (
     rates,
     small_model,
     stepper,
-    sweep,
     values,
 )
 
@@ -48,14 +47,9 @@ def by_the_paper(name, optimizer, weights, gradients, **changes):
     ]
 
 
-@pytest.mark.parametrize(
-    "name",
-    sweep(
-        reference.CLASSES,
-        lambda name: name in ("ClipAdam", "ClipRAdaGradD"),
-        lambda name: name == "ClipAdam",
-    ),
-)
+@pytest.mark.parametrize("name", reference.CLASSES)
+@pytest.mark.slow(unless=lambda name: name in ("ClipAdam", "ClipRAdaGradD"))
+@pytest.mark.slow("tensorflow", unless=lambda name: name == "ClipAdam")
 def test_a_variable_moves_and_decays_at_its_own_rate_under_one_norm(name):
     weights, gradients = problem()
     optimizer = make(

@@ -89,7 +89,7 @@ class Rewinding:
 
 
 @pytest.mark.parametrize(
-    "build", [Indexed, native, pytest.param(Rewinding, marks=pytest.mark.exhaustive)]
+    "build", [Indexed, native, pytest.param(Rewinding, marks=pytest.mark.slow)]
 )
 def test_a_data_set_gives_its_own_full_batches_and_never_the_same_twice(build):
     with pytest.warns(UserWarning, match="6 samples and not 20"):
@@ -114,7 +114,7 @@ class Reordered(Indexed):
         return BATCHES[self.order[index]]
 
 
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_reordered_batches_of_the_usual_size_count_once_and_the_report_says_so():
     with pytest.warns(UserWarning, match="6 samples and not 1000"):
         report = measure(least_squares(), Reordered(), samples=1000)

@@ -11,13 +11,11 @@ from helpers import (
     fit,
     once,
     only_on,
-    portable_but,
     several_steps,
     sgd,
     skips,
     small_data,
     small_model,
-    sweep,
     values,
 )
 from known_norms import linear_model, run
@@ -26,14 +24,15 @@ from spoiled import assert_bad_batches_leave_no_trace, normalized
 from keras_clipada import ClipAdam, ClipSGD, NonFiniteGuard
 
 
-@pytest.mark.parametrize("kind", sweep(KINDS, lambda kind: kind == "own"))
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow(unless=lambda kind: kind == "own")
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param({}, marks=pytest.mark.exhaustive),
+        pytest.param({}, marks=pytest.mark.slow),
         pytest.param({"steps_per_execution": 3}, marks=several_steps),
         pytest.param(
-            {"jit_compile": True}, marks=[only_on("tensorflow"), pytest.mark.exhaustive]
+            {"jit_compile": True}, marks=[only_on("tensorflow"), pytest.mark.slow]
         ),
     ],
     ids=str,
@@ -44,7 +43,8 @@ def test_statistics_loss_and_metrics_are_those_of_the_other_batches(kind, option
 
 
 @skips
-@pytest.mark.parametrize("eager", sweep([False, True], lambda eager: not eager))
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.slow(unless=lambda eager: not eager)
 def test_the_batch_that_builds_the_model_is_guarded_too(eager):
     model = keras.Sequential([keras.layers.BatchNormalization(momentum=0.5)])
     model.compile(ClipAdam(), "mse", metrics=["mae"], run_eagerly=eager)
@@ -119,7 +119,7 @@ def test_an_epoch_with_no_good_batch_has_no_loss_rather_than_a_perfect_one():
     assert np.isfinite(history["val_loss"])
 
 
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_it_stops_after_so_many_skips_in_a_row_and_not_for_shorter_runs():
     norms = [np.nan, np.nan, 1, np.nan, np.nan, 1, 1, *[np.nan] * 5, 1]
     model = linear_model(ClipSGD())
@@ -130,7 +130,7 @@ def test_it_stops_after_so_many_skips_in_a_row_and_not_for_shorter_runs():
 
 
 @skips
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_it_compiles_once_and_leaves_the_model_unguarded_even_after_an_error():
     traces = []
 
@@ -155,8 +155,10 @@ def test_it_compiles_once_and_leaves_the_model_unguarded_even_after_an_error():
 
 
 @skips
-@pytest.mark.parametrize("kind", portable_but(KINDS, "own"))
-@pytest.mark.parametrize("value", sweep([np.nan, np.inf], np.isnan))
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow("tensorflow", unless=lambda kind: kind == "own")
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.slow(unless=lambda value: np.isnan(value))
 def test_a_float8_layer_s_history_stays_finite_with_no_guard(kind, value):
     dense = keras.layers.Dense(1)
     model = keras.Sequential([keras.Input((3,)), dense])

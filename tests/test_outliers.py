@@ -16,7 +16,6 @@ from helpers import (
     once,
     small_data,
     small_model,
-    sweep,
     values,
 )
 
@@ -55,7 +54,8 @@ def assert_reports(report, norms, top=20):
     assert report.typical_norm == pytest.approx(np.median(norms), rel=1e-4)
 
 
-@pytest.mark.parametrize("batch_size", sweep([None, 1, 7, 500], lambda n: n is None))
+@pytest.mark.parametrize("batch_size", [None, 1, 7, 500])
+@pytest.mark.slow(unless=lambda batch_size: batch_size is None)
 def test_the_report_has_the_largest_norms_whatever_the_batch_size(batch_size):
     report = find(least_squares(), X, Y, batch_size)
     assert_reports(report, exact_norms(X, Y))
@@ -86,7 +86,7 @@ class Weighted(keras.utils.PyDataset):
         return X[rows], Y[rows], rows.astype("float64")
 
 
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_a_data_set_s_rows_are_numbered_through_and_weighted():
     report = find(least_squares(), Weighted(), top=99)
     assert_reports(report, exact_norms(X, Y) * np.arange(50), top=99)
@@ -125,7 +125,8 @@ if BACKEND == "torch":
     MIDDLES |= {"branch": lambda: [Branching()], "module": lambda: [wrapped_module()]}
 
 
-@pytest.mark.parametrize("middle", sweep(MIDDLES, lambda name: name == "convolution"))
+@pytest.mark.parametrize("middle", MIDDLES)
+@pytest.mark.slow(unless=lambda middle: middle == "convolution")
 def test_rows_together_equal_rows_alone_and_the_model_is_left_as_it_was(middle):
     inputs = {"ids": keras.Input((3,), dtype="int32", name="ids")}
     hidden = layers.Embedding(12, 4)(inputs["ids"])

@@ -13,7 +13,6 @@ from helpers import (
     count,
     fit,
     make,
-    portable_but,
     problem,
     sgd,
     small_model,
@@ -35,7 +34,8 @@ def float64_enabled():
     return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True)
 
 
-@pytest.mark.parametrize("dtype", portable_but(["float16", "bfloat16"], "float16"))
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.slow("tensorflow", unless=lambda dtype: dtype == "float16")
 @pytest.mark.parametrize("compiled", [False, True])
 def test_half_precision_gives_the_float32_result_rounded(dtype, compiled):
     # Each step is below half the spacing of either type at 4.
@@ -102,9 +102,8 @@ def test_float64_and_float32_share_a_norm_that_overflows_float64_squares():
     assert_close(actual, [[-3, -4], [0]])
 
 
-@pytest.mark.parametrize(
-    "policy", portable_but(["mixed_float16", "mixed_bfloat16"], "mixed_float16")
-)
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.slow("tensorflow", unless=lambda policy: policy == "mixed_float16")
 def test_mixed_precision_clips_the_unscaled_gradient(policy):
     def weights():
         optimizer = ClipSGD(0.1, clip_level=2.0)

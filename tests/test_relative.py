@@ -16,7 +16,6 @@ from helpers import (
     problem,
     sgd,
     small_model,
-    sweep,
     train,
 )
 from reference import MODES, squared_norms
@@ -49,7 +48,8 @@ def descend(weights, gradients, level, mode):
     return weights
 
 
-@pytest.mark.parametrize("kind", sweep(KINDS, lambda kind: kind == "own"))
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow(unless=lambda kind: kind == "own")
 def test_by_unit_it_is_optax_s_adaptive_grad_clip(kind):
     optax = pytest.importorskip("optax")
     weights, gradients = problem(3, DENSE_AND_CONV)
@@ -65,15 +65,13 @@ def test_by_unit_it_is_optax_s_adaptive_grad_clip(kind):
 
 @pytest.mark.parametrize(
     ("kind", "level", "mode"),
-    sweep(
-        [
-            *itertools.product(KINDS, [RelativeClipLevel(0.3, 0.1)], ALL_MODES),
-            *itertools.product(KINDS, [0.5], ["unit"]),
-        ],
-        lambda kind, level, mode: kind == "wrapped" and level != 0.5,
-        lambda kind, level, mode: mode == "variable",
-    ),
+    [
+        *itertools.product(KINDS, [RelativeClipLevel(0.3, 0.1)], ALL_MODES),
+        *itertools.product(KINDS, [0.5], ["unit"]),
+    ],
 )
+@pytest.mark.slow(unless=lambda kind, level: kind == "wrapped" and level != 0.5)
+@pytest.mark.slow("tensorflow", unless=lambda mode: mode == "variable")
 def test_each_mode_follows_the_formula(kind, level, mode):
     weights, gradients = problem(3, [(2, 3, 4), (1, 3), (3,), ()])
     optimizer = sgd(kind, clip_level=level, clip_mode=mode)

@@ -36,13 +36,13 @@ def check(case, distribution):
 
 
 @replicas.skips_spikes
-@pytest.mark.parametrize("case", replicas.SWEEP, ids=str)
+@pytest.mark.parametrize("case", replicas.EACH_CASE, ids=str)
 @pytest.mark.parametrize("distribution", [data_parallel, model_parallel])
 def test_fit_equals_one_device(case, distribution):
     check(case, distribution)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("case", replicas.WRAPPED, ids=str)
 def test_every_wrapped_optimizer_equals_one_device(case):
     check(case, data_parallel)
@@ -62,7 +62,7 @@ def test_slots_are_sharded_like_their_variables(name):
 
 @pytest.mark.parametrize(
     "distribution",
-    [pytest.param(data_parallel, marks=pytest.mark.exhaustive), model_parallel],
+    [pytest.param(data_parallel, marks=pytest.mark.slow), model_parallel],
 )
 def test_the_guard_undoes_a_bad_row_on_any_device(distribution):
     with distribution().scope():

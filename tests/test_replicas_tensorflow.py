@@ -87,8 +87,8 @@ def test_an_infinity_on_the_second_replica_is_skipped_under_loss_scaling(
 @pytest.mark.parametrize(
     "case",
     [
-        *replicas.SWEEP,
-        *[pytest.param(c, marks=pytest.mark.exhaustive) for c in replicas.WRAPPED],
+        *replicas.EACH_CASE,
+        *[pytest.param(c, marks=pytest.mark.slow) for c in replicas.WRAPPED],
     ],
     ids=str,
 )
@@ -101,14 +101,13 @@ def test_mirrored_fit_equals_one_device(strategy, case, either_path):
     assert_close(*copies(strategy, model.optimizer.variables), 0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_level_can_be_made_outside_the_strategy(strategy, either_path):
     level = keras.Variable(2.0, trainable=False)
     x, _ = apply_per_replica(strategy, lambda: ClipSGD(1, clip_level=level), [9.0, 9.0])
     assert_close(x, [-2, -2])
 
 
-@pytest.mark.exhaustive
 @each_adam
 def test_mirrored_accumulation_equals_one_large_batch(strategy, adam):
     with strategy.scope():
@@ -137,7 +136,7 @@ def test_mirrored_moving_averages_equal_one_device(strategy, adam):
 @replicas.skips_spikes
 @pytest.mark.parametrize(
     "cases",
-    [replicas.CASES[:1], pytest.param(replicas.CASES, marks=pytest.mark.exhaustive)],
+    [replicas.CASES[:1], pytest.param(replicas.CASES, marks=pytest.mark.slow)],
     ids=len,
 )
 def test_two_workers_equal_one_device_and_drop_an_overflow_together(cases, tmp_path):
@@ -176,7 +175,7 @@ def test_a_strategy_without_mirrored_variables_is_refused():
 
 
 @pytest.mark.parametrize(
-    "scales_loss", [False, pytest.param(True, marks=pytest.mark.exhaustive)]
+    "scales_loss", [False, pytest.param(True, marks=pytest.mark.slow)]
 )
 def test_the_guard_undoes_a_bad_row_on_either_replica(strategy, scales_loss):
     def make():

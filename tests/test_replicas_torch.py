@@ -67,9 +67,9 @@ has_dtensor = pytest.mark.skipif(
 @pytest.mark.parametrize(
     "way",
     [
-        pytest.param("ddp", marks=pytest.mark.exhaustive),
+        pytest.param("ddp", marks=pytest.mark.slow),
         pytest.param("split_variables", marks=has_dtensor),
-        pytest.param("split_batch", marks=[has_dtensor, pytest.mark.exhaustive]),
+        pytest.param("split_batch", marks=[has_dtensor, pytest.mark.slow]),
     ],
 )
 def test_two_processes_equal_one(way, tmp_path):

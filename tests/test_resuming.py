@@ -22,7 +22,6 @@ from helpers import (
     small_model,
     start_python,
     stepper,
-    sweep,
     values,
 )
 
@@ -93,13 +92,13 @@ if BACKEND == "tensorflow":
     WAYS.append(through_checkpoint)
 
 
-@pytest.mark.parametrize(
-    ("name", "resume"),
-    sweep(
-        itertools.product(OPTIMIZERS, WAYS),
-        lambda name, way: name != "adagrad" and way is not through_pickle,
-        lambda *case: BACKEND != "tensorflow" or case == ("adam", through_checkpoint),
-    ),
+@pytest.mark.parametrize(("name", "resume"), list(itertools.product(OPTIMIZERS, WAYS)))
+@pytest.mark.slow(
+    unless=lambda name, resume: name != "adagrad" and resume is not through_pickle
+)
+@pytest.mark.slow(
+    "tensorflow",
+    unless=lambda name, resume: (name, resume) == ("adam", through_checkpoint),
 )
 def test_resumes_exactly(name, resume, tmp_path):
     model, expected = trained(name)
@@ -136,7 +135,7 @@ fit(built(OPTIMIZERS[sys.argv[2]]()), epochs=6, callbacks=[backup, killer])
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adam", "wrapped"])
 def test_backup_and_restore_resumes_a_killed_process(name, tmp_path):
     status, output = finish(start_python("-c", KILLED, tmp_path, name))
@@ -157,8 +156,9 @@ def test_numpy_arguments_round_trip(tmp_path):
     assert {name: config[name] for name in arguments} == arguments
 
 
-@pytest.mark.parametrize("steps", sweep([None, 2], lambda steps: steps == 2))
-@pytest.mark.portable
+@pytest.mark.parametrize("steps", [None, 2])
+@pytest.mark.slow(unless=lambda steps: steps == 2)
+@pytest.mark.slow("tensorflow")
 def test_zeroed_slots_and_iterations_start_again_as_in_keras(steps):
     x = keras.Variable(0.0)
     optimizer = make("ClipAdam", 0.1, gradient_accumulation_steps=steps)

@@ -17,7 +17,6 @@ from helpers import (
     everything,
     fit,
     make,
-    portable_but,
     small_model,
 )
 
@@ -62,7 +61,8 @@ def trained(case):
     return model
 
 
-@pytest.mark.parametrize("case", portable_but(CASES, "delayed-adam-from-torch"))
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow("tensorflow", unless=lambda case: case == "delayed-adam-from-torch")
 def test_saved_files_resume_as_if_training_had_not_stopped(case):
     whole, loaded = trained(case), keras.saving.load_model(SAVED / f"{case}.keras")
     from_weights = built(CASES[case]())

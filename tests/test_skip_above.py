@@ -14,7 +14,6 @@ from helpers import (
     sgd,
     small_data,
     small_model,
-    sweep,
     train,
     values,
 )
@@ -54,19 +53,17 @@ def test_a_run_with_a_spike_is_the_run_without_that_batch(kind):
 
 @pytest.mark.parametrize(
     ("level", "mode", "threshold"),
-    sweep(
-        [
-            (2.0, "global", 6),
-            (2.0, "variable", 6 * 2**0.5),
-            (2.0, "unit", 6 * 4**0.5),
-            (2.0, "coordinate", 6 * 9**0.5),
-            (keras.optimizers.schedules.PolynomialDecay(2.0, 1, 2.0), "global", 6),
-            # The weights have a norm of 3.
-            *[(RelativeClipLevel(2), m, 18) for m in ("global", "unit", "coordinate")],
-        ],
-        lambda level, mode, _: mode == "variable",
-    ),
+    [
+        (2.0, "global", 6),
+        (2.0, "variable", 6 * 2**0.5),
+        (2.0, "unit", 6 * 4**0.5),
+        (2.0, "coordinate", 6 * 9**0.5),
+        (keras.optimizers.schedules.PolynomialDecay(2.0, 1, 2.0), "global", 6),
+        # The weights have a norm of 3.
+        *[(RelativeClipLevel(2), m, 18) for m in ("global", "unit", "coordinate")],
+    ],
 )
+@pytest.mark.slow(unless=lambda mode: mode == "variable")
 def test_the_threshold_is_on_the_largest_norm_that_clipping_leaves(
     level, mode, threshold
 ):
@@ -89,11 +86,9 @@ def test_under_accumulation_the_mean_of_a_window_is_judged(kind):
 
 @pytest.mark.parametrize(
     ("kind", "level"),
-    sweep(
-        [(kind, lv) for kind in KINDS for lv in ("auto", QuantileClipLevel(0.5))],
-        lambda kind, level: (kind, level) == ("own", "auto"),
-    ),
+    [(kind, lv) for kind in KINDS for lv in ("auto", QuantileClipLevel(0.5))],
 )
+@pytest.mark.slow(unless=lambda kind, level: (kind, level) == ("own", "auto"))
 def test_a_tracked_level_skips_a_spike_but_learns_a_lasting_rise(kind, level):
     def skips(norms):
         optimizer = ADAMS[kind](clip_level=level, skip_above=5)

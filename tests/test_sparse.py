@@ -14,7 +14,6 @@ from helpers import (
     module_needs,
     small_data,
     small_model,
-    sweep,
     train,
     values,
 )
@@ -60,17 +59,20 @@ def test_every_class(name):
     check(lambda: make(name, 0.1), compiled=False)
 
 
-@pytest.mark.parametrize("name", sweep(INNER, lambda name: name in ("Adagrad", "Adam")))
+@pytest.mark.parametrize("name", INNER)
+@pytest.mark.slow(unless=lambda name: name in ("Adagrad", "Adam"))
 def test_every_wrapped_optimizer(name):
     check(lambda: Clipped(INNER[name](0.1, loss_scale_factor=8.0)), compiled=True)
 
 
 @pytest.mark.parametrize(
     ("clip_mode", "accumulator_mode"),
-    sweep(
-        itertools.product(MODES, ["global", "coordinate"]),
-        lambda clip, accumulator: (clip == "variable") == (accumulator == "global"),
-    ),
+    list(itertools.product(MODES, ["global", "coordinate"])),
+)
+@pytest.mark.slow(
+    unless=lambda clip_mode, accumulator_mode: (
+        (clip_mode == "variable") == (accumulator_mode == "global")
+    )
 )
 def test_every_mode_compiled(clip_mode, accumulator_mode):
     modes = {"clip_mode": clip_mode, "accumulator_mode": accumulator_mode}
@@ -95,18 +97,18 @@ def test_with_other_options(option):
 
 @pytest.mark.parametrize(
     "option",
-    sweep(
-        [
-            {"learning_rate_multipliers": {".": 0.5}, "skip_above": 4},
-            {"clip_level": 0.5, "clip_mode": "unit"},
-            *[
-                {"clip_level": level, "clip_mode": mode}
-                for level in (RelativeClipLevel(0.1), PolynomialDecay(1.0, 4, 0.1))
-                for mode in (*MODES, "unit")
-            ],
+    [
+        {"learning_rate_multipliers": {".": 0.5}, "skip_above": 4},
+        {"clip_level": 0.5, "clip_mode": "unit"},
+        *[
+            {"clip_level": level, "clip_mode": mode}
+            for level in (RelativeClipLevel(0.1), PolynomialDecay(1.0, 4, 0.1))
+            for mode in (*MODES, "unit")
         ],
-        lambda option: option.get("clip_level") == 0.5 or "skip_above" in option,
-    ),
+    ],
+)
+@pytest.mark.slow(
+    unless=lambda option: option.get("clip_level") == 0.5 or "skip_above" in option
 )
 def test_with_the_options_for_fine_tuning(option):
     check(lambda: ClipAdaGrad(accumulator_mode="coordinate", **option), compiled=True)

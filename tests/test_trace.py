@@ -15,7 +15,6 @@ from helpers import (
     fit,
     once,
     only_on,
-    portable_but,
     several_steps,
     sgd,
     skips,
@@ -46,7 +45,8 @@ def spikes_of(norms, **options):
 
 
 @skips
-@pytest.mark.parametrize("kind", portable_but(KINDS, "own"))
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow("tensorflow", unless=lambda kind: kind == "own")
 def test_the_trace_and_the_batch_logs_have_each_step_s_own_norm(kind):
     seen, monitors = [], [ClipMonitor(), ClipMonitor(prefix="again_")]
     reader = keras.callbacks.LambdaCallback(
@@ -160,7 +160,8 @@ def test_the_plot_marks_skipped_steps_even_if_there_is_nothing_else():
     by_hand(ClipSGD(), [(math.nan, 0)]).plot().figure.canvas.draw()
 
 
-@pytest.mark.parametrize("kind", portable_but(KINDS, "own"))
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow("tensorflow", unless=lambda kind: kind == "own")
 def test_variable_norms_are_those_of_the_last_update_before_clipping(kind):
     optimizer = sgd(kind, track_variables=True)
     variables = [keras.Variable([0.0, 0.0]) for _ in range(2)]

@@ -14,13 +14,11 @@ from helpers import (
     fit,
     once,
     only_on,
-    portable_but,
     problem,
     sgd,
     small_data,
     small_model,
     stepper,
-    sweep,
     train,
     values,
 )
@@ -70,8 +68,9 @@ FEATURES = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", portable_but(FEATURES, "ema_accumulated", "run_eagerly")
+@pytest.mark.parametrize("name", FEATURES)
+@pytest.mark.slow(
+    "tensorflow", unless=lambda name: name in ("ema_accumulated", "run_eagerly")
 )
 def test_a_feature_gives_what_it_gives_with_keras_adam(name):
     if name == "steps_per_execution" and BACKEND == "torch":
@@ -187,7 +186,7 @@ def test_sparse_and_strided_torch_gradients():
         assert_close(actual, [[[-0.1, 0], [-0.1, 0]]])
 
 
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_accumulation_in_fit_equals_one_large_batch_with_an_embedding():
     data = small_data(embedding=True)
     small = small_model(ClipAdam(0.05, gradient_accumulation_steps=4), embedding=True)
@@ -210,10 +209,10 @@ def test_an_error_in_a_train_step_reaches_the_user():
 @pytest.mark.filterwarnings("ignore:The model does not have any trainable weights")
 @pytest.mark.parametrize(
     ("kind", "level", "mode"),
-    sweep(
-        itertools.product(KINDS, ["auto", 1.0], ["global", "variable"]),
-        lambda *case: case == ("own", "auto", "global"),
-    ),
+    list(itertools.product(KINDS, ["auto", 1.0], ["global", "variable"])),
+)
+@pytest.mark.slow(
+    unless=lambda kind, level, mode: (kind, level, mode) == ("own", "auto", "global")
 )
 def test_a_model_without_trainable_weights_fits_and_stays(kind, level, mode):
     model = small_model()
@@ -226,13 +225,10 @@ def test_a_model_without_trainable_weights_fits_and_stays(kind, level, mode):
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.parametrize(
-    ("kind", "compiled"),
-    sweep(
-        itertools.product(KINDS, [False, True]),
-        lambda kind, compiled: compiled,
-        lambda kind, _: kind == "own",
-    ),
+    ("kind", "compiled"), list(itertools.product(KINDS, [False, True]))
 )
+@pytest.mark.slow(unless=lambda compiled: compiled)
+@pytest.mark.slow("tensorflow", unless=lambda kind: kind == "own")
 def test_a_sum_is_applied_though_the_last_batch_has_no_gradient_for_it(kind, compiled):
     x, y = keras.Variable([0.0, 0.0]), keras.Variable(0.0)
     x.constraint = keras.constraints.NonNeg()

@@ -33,7 +33,7 @@ def finetune(preset, glue, tmp_path):
     return run
 
 
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_cola_is_learned_written_and_never_redone(finetune, tmp_path, capsys):
     flags = ["--learning-rate", "0.01", "--epochs", "20", "--validate-every", "50"]
     assert finetune("cola", *flags) == 0
@@ -59,7 +59,7 @@ def test_cola_is_learned_written_and_never_redone(finetune, tmp_path, capsys):
     assert path.read_text() == written
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_optimizers_on_one_seed_share_their_start_and_their_batches(
     finetune, tmp_path, monkeypatch
 ):
@@ -83,7 +83,7 @@ def test_optimizers_on_one_seed_share_their_start_and_their_batches(
     assert unclipped["val_loss"] == pytest.approx(adam["val_loss"], abs=1e-4)
 
 
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_a_study_compiles_once_and_no_seed_depends_on_the_last(
     finetune, tmp_path, monkeypatch
 ):

@@ -10,7 +10,7 @@ import scipy.stats
 
 from keras_clipada.experiments._cli import main
 from keras_clipada.experiments._errors import InputError
-from keras_clipada.experiments.glue import _plot, _results, _spread
+from keras_clipada.experiments.glue import _results
 
 
 def write(folder, seed, loss, optimizer="Adam", **settings):
@@ -41,26 +41,43 @@ def test_seeds_from_two_machines_are_one_study(plot, tmp_path):
     assert (tmp_path / "out" / "cola.png").exists()
 
 
-@pytest.mark.parametrize(("n", "confidence"), [(3, 0.75), (5, 0.9375), (6, 0.96875)])
-def test_few_seeds_give_their_range_and_its_true_confidence(n, confidence):
-    assert _plot.median_interval(n) == pytest.approx((0, confidence), abs=1e-12)
+@pytest.mark.parametrize(("n", "confidence"), [(3, "75%"), (5, "94%"), (6, "97%")])
+def test_few_seeds_give_their_range_and_its_true_confidence(
+    n, confidence, plot, tmp_path
+):
+    for seed in range(n):
+        write(tmp_path / "a", seed, seed)
+    output = plot("a")[1]
+    assert f"(0.000 to {n - 1}.000)" in output
+    assert f" {confidence} " in output
 
 
 @pytest.mark.parametrize("n", [9, 15, 17, 100])
-def test_the_interval_is_that_of_the_sign_test(n):
-    interval = scipy.stats.quantile_test(np.arange(n)).confidence_interval(0.95)
-    assert _plot.median_interval(n)[0] == interval.low
+def test_the_interval_is_that_of_the_sign_test(n, plot, tmp_path):
+    for seed in range(n):
+        write(tmp_path / "a", seed, seed)
+    low, high = scipy.stats.quantile_test(np.arange(n)).confidence_interval(0.95)
+    assert f"({low:.3f} to {high:.3f})" in plot("a")[1]
 
 
 @pytest.mark.parametrize("scale", [0.3, 1.0, 3.0])
-def test_the_p_value_of_spread_is_the_share_of_splits_that_spread_as_little(scale):
+def test_the_p_value_is_the_share_of_splits_that_spread_as_little(
+    scale, plot, tmp_path
+):
     rng = np.random.default_rng(0)
     own, other = 9 + scale * rng.normal(size=6), 5 + rng.normal(size=8)
-    deviations = [abs(x - np.median(x)) for x in (own, other)]
-    splits = itertools.combinations(np.concatenate(deviations), len(own))
-    as_little = [sum(split) <= deviations[0].sum() + 1e-12 for split in splits]
-    expected = *map(np.mean, deviations), np.mean(as_little)
-    assert _spread.compare(own, other) == pytest.approx(expected)
+    for optimizer, losses in (("ClipAdam", own), ("Adam", other)):
+        for seed, loss in enumerate(losses):
+            write(tmp_path / "a", seed, loss, optimizer)
+    own, other = (abs(x - np.median(x)) for x in (own, other))
+    splits = itertools.combinations([*own, *other], len(own))
+    share = np.mean([sum(split) <= own.sum() + 1e-12 for split in splits])
+    output = plot("a")[1]
+    assert (
+        f"{own.mean():.4f} from its median with ClipAdam, and {other.mean():.4f}"
+        in output
+    )
+    assert f"p = {share:.4f}" in output
 
 
 def test_chosen_optimizers_are_compared_with_adam(plot, tmp_path):

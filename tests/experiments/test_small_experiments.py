@@ -49,7 +49,7 @@ def test_quadratic_refuses_steps_that_it_cannot_take(steps, cause, capsys):
 DELTAS, BUDGETS = np.array([1e-2, 1e-3]), np.arange(10.0, 3000, 10)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_first_spike_costs_adagrad_the_steps_of_lemma_3():
     c = _counterexample
     needed = c.steps_after_a_first_spike("AdaGrad", DELTAS, BUDGETS)
@@ -62,7 +62,7 @@ def test_a_first_spike_costs_adagrad_the_steps_of_lemma_3():
 
 
 @only_on("tensorflow", "jax")  # The uncompiled loop takes a minute.
-@pytest.mark.portable
+@pytest.mark.slow("tensorflow")
 def test_a_last_spike_costs_delayed_adagrad_the_root_of_one_over_delta():
     needed = _counterexample.steps_before_a_last_spike
     plain = needed("AdaGradD", DELTAS, BUDGETS)
@@ -70,7 +70,7 @@ def test_a_last_spike_costs_delayed_adagrad_the_root_of_one_over_delta():
     assert np.ptp(needed("ClipAdaGradD", DELTAS, BUDGETS)) == 0
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_demo_shows_what_clipping_and_skipping_do(tmp_path, capsys, monkeypatch):
     methods = {
         name: _demo._METHODS[name]._replace(rates=(0.04,))

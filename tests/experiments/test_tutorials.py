@@ -53,8 +53,8 @@ def test_start_here(run):
     ("task", "backend"),
     [
         ("cola", "torch"),
-        pytest.param("cola", "jax", marks=pytest.mark.exhaustive),
-        pytest.param("rte", "tensorflow", marks=pytest.mark.exhaustive),
+        pytest.param("cola", "jax", marks=pytest.mark.slow),
+        pytest.param("rte", "tensorflow", marks=pytest.mark.slow),
     ],
 )
 def test_fine_tune_albert(run, tiny, task, backend):
@@ -65,7 +65,7 @@ def test_fine_tune_albert(run, tiny, task, backend):
 
 
 @pytest.mark.parametrize(
-    "backend", ["jax", pytest.param("tensorflow", marks=pytest.mark.exhaustive)]
+    "backend", ["jax", pytest.param("tensorflow", marks=pytest.mark.slow)]
 )
 def test_many_devices(run, tiny, backend):
     text = run("3-many-devices", BACKEND=backend, **tiny)
@@ -74,14 +74,14 @@ def test_many_devices(run, tiny, backend):
     assert "clip_rate" in text
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_gradient_noise(run):
     text = run("4-gradient-noise", SAMPLES=100, EPOCHS=1)
     _, low, auto = map(float, re.search(r"heavy, skewed(.*)", text)[1].split())
     assert auto < low
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_any_optimizer(run):
     text = run("5-any-optimizer")
     plain, _, clipped = map(float, re.findall(r"validation loss (\S+)", text))
