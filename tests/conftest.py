@@ -3,6 +3,7 @@
 import gc
 import inspect
 import os
+from pathlib import Path
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -18,6 +19,7 @@ gc.set_threshold(100_000)
 import keras
 import pytest
 
+TUTORIALS = Path(__file__).parents[1] / "tutorials"
 BACKEND = keras.backend.backend()
 if BACKEND == "tensorflow":
     import tensorflow as tf
@@ -70,3 +72,20 @@ def either_path(request, monkeypatch):
         from accelerators import pretend
 
         pretend(monkeypatch)
+
+
+@pytest.fixture
+def run_notebook(tmp_path, monkeypatch):
+    import papermill
+
+    monkeypatch.delenv("MPLBACKEND")
+
+    def run(name, **parameters):
+        notebook = papermill.execute_notebook(
+            TUTORIALS / f"{name}.ipynb", None, parameters, cwd=tmp_path
+        )
+        outputs = [o for cell in notebook.cells for o in cell.get("outputs", [])]
+        assert any("image/png" in o.get("data", {}) for o in outputs)
+        return "".join(o.get("text", "") for o in outputs)
+
+    return run

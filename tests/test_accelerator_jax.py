@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from accelerators import OPTIMIZERS, eventful
-from helpers import assert_close, module_needs, problem, sweep, train
+from helpers import assert_close, module_needs, problem, train
 
 from keras_clipada import ClipAdam, ClipRAdaGradD, ClipSGD
 
@@ -74,12 +74,12 @@ SHARDED = {
     "window": lambda: ClipAdam(0.1, gradient_accumulation_steps=2),
     "wrapped": OPTIMIZERS["Clipped"],
 }
-each_sharded = pytest.mark.parametrize(
-    "name", sweep(SHARDED, lambda name: name == "auto")
-)
+each_sharded = pytest.mark.parametrize("name", SHARDED)
+only_auto_is_quick = pytest.mark.slow(unless=lambda name: name == "auto")
 
 
 @each_sharded
+@only_auto_is_quick
 def test_a_step_inside_shard_map_equals_one_device(name):
     if hasattr(jax, "shard_map"):
         shard_map = jax.shard_map
@@ -102,6 +102,7 @@ def test_a_step_inside_shard_map_equals_one_device(name):
 
 @pytest.mark.skipif(not hasattr(jax, "set_mesh"), reason="needs explicit sharding")
 @each_sharded
+@only_auto_is_quick
 def test_a_step_under_explicit_sharding_equals_one_device(name):
     specs = {(4, 6): Spec("model"), (6, 4): Spec(None, "model"), (8,): Spec("model")}
     weights, gradients = problem(shapes=[*specs, (4, 6), (5,), ()])

@@ -6,7 +6,7 @@ A level that only followed the median could not tell a rare class from a corrupt
 so it never goes below Keras' usual 1. Only evidence of bias raises the boost.
 
 A norm is a scalar, or a vector with one entry a variable.
-The constants were chosen with `benchmarks/networks.py` and `levels.py`.
+The constants were chosen with `benchmarks/networks/` and `benchmarks/levels/`.
 """
 
 import math

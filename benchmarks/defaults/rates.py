@@ -1,4 +1,6 @@
-"""How well each class trains around its defaults: `python benchmarks/defaults.py`.
+"""How well each class trains around its defaults.
+
+    python -m benchmarks.defaults.rates
 
 A dense net and a conv net learn scikit-learn's 8x8 digits, and a small transformer
 learns to shift a sequence. The score is the mean loss over the last tenth of 1,000

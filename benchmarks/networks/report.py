@@ -1,4 +1,4 @@
-"""Tables and a chart of loss ratios, from the losses of `networks.py`."""
+"""Tables and a chart of loss ratios, from the losses of `compare.py`."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple

@@ -1,4 +1,6 @@
-"""How "auto" takes a shock, beside a level of 1: `python benchmarks/level_shocks.py`.
+"""How "auto" takes a shock, beside a level of 1.
+
+    python -m benchmarks.levels.shocks
 
 A cell is the geometric mean over the seeds, with their range. It needs
 `pip install ".[benchmarks]"`.
@@ -13,11 +15,11 @@ os.environ["KERAS_BACKEND"] = "jax"
 
 import keras
 import numpy as np
-from network_runs import Contender, Trainer
-from network_tasks import CROSS_ENTROPY, adding
 from scipy.stats import gmean
 
 import keras_clipada
+from benchmarks.networks.runs import Contender, Trainer
+from benchmarks.networks.tasks import CROSS_ENTROPY, adding
 from keras_clipada import ClipAdaGrad, ClipAdam, Clipped, ClipSGD
 
 # The recurrent net is chaotic: with few seeds, a ratio can be ten times off.

@@ -1,4 +1,6 @@
-"""Automatic clip levels against the best fixed one: `python benchmarks/levels.py`.
+"""Automatic clip levels against the best fixed one.
+
+    python -m benchmarks.levels.synthetic
 
 Every run is norm AdaGrad from this package, with b0 = 0 and epsilon = 0, on JAX. A
 score is the 90th percentile of the error over the seeds, at the learning rate that
@@ -15,10 +17,10 @@ os.environ["KERAS_BACKEND"] = "jax"
 import jax
 import jax.numpy as jnp
 import keras
-import level_rules as rules
 import numpy as np
-from level_problems import PROBLEMS, STEPS, Array, Problem
 
+from benchmarks.levels import rules
+from benchmarks.levels.problems import PROBLEMS, STEPS, Array, Problem
 from keras_clipada import ClipAdaGrad, QuantileClipLevel
 
 RATES = 2.0 ** np.arange(-3, 2.5, 0.5)

@@ -1,4 +1,6 @@
-"""The cost of an optimizer step beside its peers: `python benchmarks/step.py`.
+"""The cost of an optimizer step beside its peers.
+
+    python -m benchmarks.speed.step
 
 Contenders take turns in one process, on a GPU if the backend finds one. Each figure is
 a median, with its quartiles. Run it while nothing else does.
@@ -48,7 +50,7 @@ def measure(part: str, backend: str) -> dict[str, list[float]]:
     results = defaultdict(list)
     for arguments in PARTS[part][1]:
         process = subprocess.run(
-            [sys.executable, Path(__file__).parent / "step_parts.py", part, *arguments],
+            [sys.executable, "-m", "benchmarks.speed.parts", part, *arguments],
             env=os.environ | {"KERAS_BACKEND": backend, "TF_CPP_MIN_LOG_LEVEL": "3"},
             stdout=subprocess.PIPE,
             check=True,

@@ -1,4 +1,6 @@
-"""Two ways in which the paper's Adam variants surprise: `python benchmarks/hazards.py`.
+"""Two ways in which the paper's Adam variants surprise.
+
+    python -m benchmarks.defaults.hazards
 
 Each figure is the length of one step of a single weight.
 """

@@ -1,4 +1,6 @@
-"""Our token ids beside Transformers': `python benchmarks/token_ids.py [GLUE_DIR]`.
+"""Our token ids beside Transformers'.
+
+    python -m benchmarks.rows.token_ids [GLUE_DIR]
 
 It needs `pip install transformers`.
 """

@@ -11,9 +11,10 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
-from network_data import Rows, Split
-from network_tasks import SQUARES, Task, dense, regression
 from scipy.special import expit, logit
+
+from benchmarks.networks.data import Rows, Split
+from benchmarks.networks.tasks import SQUARES, Task, dense, regression
 
 FEATURES = 8
 _TRAIN_ROWS, _TEST_ROWS = 200_000, 4000

@@ -1,4 +1,6 @@
-"""What the diagnostics cost: `python benchmarks/diagnostics.py [--parts ...]`.
+"""What the diagnostics cost.
+
+    python -m benchmarks.speed.diagnostics [--parts ...]
 
 `KERAS_BACKEND` picks the backend. The models have random weights and rows, and the
 part "albert" needs keras-hub.
@@ -10,8 +12,8 @@ from typing import Any
 
 import keras
 import numpy as np
-from step_parts import epoch_seconds, interleaved, seconds
 
+from benchmarks.speed.parts import epoch_seconds, interleaved, seconds
 from keras_clipada import ClipAdam, ClipMonitor, NonFiniteGuard, gradient_outliers
 
 RNG = np.random.default_rng(0)
@@ -85,8 +87,13 @@ PARTS = {
     "resnet": resnet,
 }
 
-if __name__ == "__main__":
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     for part in parser.parse_args().parts:
         print(f"{keras.backend.backend()}, {part}: {PARTS[part]()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

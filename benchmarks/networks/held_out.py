@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import network_data as data
 import numpy as np
 from keras import layers, ops
-from network_data import Rows, Split
-from network_hazards import FEATURES, drawn, log_loss, smooth_mean
-from network_tasks import SQUARES, Task, dense, regression
+
+from benchmarks.networks import data
+from benchmarks.networks.data import Rows, Split
+from benchmarks.networks.hazards import FEATURES, drawn, log_loss, smooth_mean
+from benchmarks.networks.tasks import SQUARES, Task, dense, regression
 
 
 def rare_claims() -> Task:

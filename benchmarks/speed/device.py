@@ -12,8 +12,9 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from step_cases import BACKEND, CONTENDERS, SHAPES
-from step_parts import interleaved, steps_on
+
+from benchmarks.speed.cases import BACKEND, CONTENDERS, SHAPES
+from benchmarks.speed.parts import interleaved, steps_on
 
 CHECKS = {
     "the paper's rule": "tests/test_contract.py",
@@ -25,12 +26,11 @@ OURS = ["ClipAdam", "ClipRAdaGradD"]
 
 def check(tests: str) -> tuple[bool, str]:
     """Return whether the tests pass, and pytest's last line."""
-    options = ["-q", "-p", "no:cacheprovider", "--tb=short", "-m", "not exhaustive"]
+    options = ["-q", "-p", "no:cacheprovider", "--tb=short", "-m", "not slow"]
     process = subprocess.run(
         [sys.executable, "-m", "pytest", *options, tests],
-        cwd=Path(__file__).parents[1],
-        # Unless it is set, the tests tell XLA not to tune its code.
-        env={"XLA_FLAGS": ""} | os.environ | {"KERAS_BACKEND": BACKEND},
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"KERAS_BACKEND": BACKEND},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -43,7 +43,8 @@ def sentencepiece_model():
 
 @pytest.fixture(scope="session")
 def preset(sentencepiece_model, tmp_path_factory):
-    models = pytest.importorskip("keras_hub").models
+    from keras_hub import models
+
     folder = str(tmp_path_factory.mktemp("albert"))
     keras.utils.set_random_seed(0)
     tokenizer = models.AlbertTokenizer(sentencepiece_model)

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
-from level_rules import UNCLIPPED, Array, Rule
-from network_tasks import Task
+
+from benchmarks.levels.rules import UNCLIPPED, Array, Rule
+from benchmarks.networks.tasks import Task
 
 # At a constant rate the last weights are noisy, so a loss is the mean of some checks.
 _CHECKS, _GAP = 5, 20

@@ -5,10 +5,11 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import keras
-import network_data as data
 import numpy as np
 from keras import layers
-from network_data import Rows, Split
+
+from benchmarks.networks import data
+from benchmarks.networks.data import Rows, Split
 
 CROSS_ENTROPY = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 SQUARES = keras.losses.MeanSquaredError()

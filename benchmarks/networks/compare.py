@@ -1,4 +1,6 @@
-"""Ways to clip, on small networks: `python benchmarks/networks.py`.
+"""Ways to clip, on small networks.
+
+    python -m benchmarks.networks.compare
 
 It needs `pip install ".[benchmarks]"`. Every contender trains each task over a grid of
 rates, both decaying and constant, on JAX. Results are kept in `--out` as they come, so
@@ -18,14 +20,14 @@ os.environ["KERAS_BACKEND"] = "jax"
 os.environ["PJRT_NPROC"] = "1"
 
 import keras
-import level_rules as rules
-import network_report as report
 import numpy as np
-from network_hazards import HAZARDS
-from network_held_out import HELD_OUT
-from network_runs import Contender, Trainer
-from network_tasks import BAD_BATCHES, NETWORKS
 
+from benchmarks.levels import rules
+from benchmarks.networks import report
+from benchmarks.networks.hazards import HAZARDS
+from benchmarks.networks.held_out import HELD_OUT
+from benchmarks.networks.runs import Contender, Trainer
+from benchmarks.networks.tasks import BAD_BATCHES, NETWORKS
 from keras_clipada import ClipAdam, ClipAdamW, Clipped, ClipRAdaGradD, RelativeClipLevel
 
 # As multiples of a task's `rate`.

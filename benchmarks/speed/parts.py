@@ -10,7 +10,8 @@ from typing import Any
 
 import keras
 import numpy as np
-from step_cases import (
+
+from benchmarks.speed.cases import (
     BACKEND,
     CONTENDERS,
     SHAPES,
@@ -19,7 +20,6 @@ from step_cases import (
     option_contenders,
     wrapped_contenders,
 )
-
 from keras_clipada import ClipAdaGrad, ClipAdam, ClipRAdaGradD, ClipSGD
 
 PAIRS = ["ClipAdam", "Keras Adam", "ClipRAdaGradD", "Keras Adagrad"]

@@ -1,14 +1,17 @@
-"""How many of 20 planted rows each ranking finds: `python benchmarks/outliers.py`."""
+"""How many of 20 planted rows each ranking finds.
+
+python -m benchmarks.rows.outliers
+"""
 
 import warnings
 from collections.abc import Callable
 
 import keras
-import network_data
 import numpy as np
 import pandas as pd
-from network_data import Rows
 
+from benchmarks.networks import data
+from benchmarks.networks.data import Rows
 from keras_clipada import ClipAdam, NonFiniteGuard, gradient_outliers
 
 SEEDS, EPOCHS, MOST_ROWS, EACH = range(5), 5, 10_000, 4
@@ -16,18 +19,18 @@ KINDS = ["NaN", "units", "placeholder", "target", "pair"]
 
 
 def sees_a_doctor() -> Rows:
-    x, visits = network_data.health("mdvis", 1).train
+    x, visits = data.health("mdvis", 1).train
     return Rows(x, (visits[:, 0] > 0).astype("int32"))
 
 
 def flat_digits() -> Rows:
-    x, y = network_data.digits().train
+    x, y = data.digits().train
     return Rows(x.reshape(len(x), -1), y)
 
 
 TASKS: dict[str, Callable[[], Rows]] = {
-    "doctor visits (regression)": lambda: network_data.health("mdvis", 1).train,
-    "flight delays (regression)": lambda: network_data.flights().train,
+    "doctor visits (regression)": lambda: data.health("mdvis", 1).train,
+    "flight delays (regression)": lambda: data.flights().train,
     "sees a doctor (2 classes)": sees_a_doctor,
     "digits (10 classes)": flat_digits,
 }

@@ -1,8 +1,13 @@
 """Token ids and batches."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+from helpers import once
 
+from keras_clipada.experiments.glue import _albert
 from keras_clipada.experiments.glue._batches import Split
 from keras_clipada.experiments.glue._tokens import Encoded, Tokenizer
 
@@ -63,3 +68,27 @@ def test_batches_hold_every_row_once_in_a_few_shapes(by_length):
             assert list(inputs["segment_ids"][i][mask]) == [0, 0] + [1] * (len(ids) - 2)
             seen.append(labels[i])
     assert sorted(seen) == list(range(1, 102))
+
+
+@once
+def test_the_benchmark_counts_the_rows_on_which_a_peer_agrees(
+    preset, glue, monkeypatch, capsys
+):
+    ours = _albert.load_tokenizer(preset)
+
+    def peer(*texts, max_length, **_):
+        """It is wrong on pairs: it has one segment."""
+        ids, _ = ours.encode(texts, max_length)
+        return {"input_ids": ids, "token_type_ids": [0] * len(ids)}
+
+    peers = SimpleNamespace(from_pretrained=lambda name: peer)
+    monkeypatch.setitem(
+        sys.modules, "transformers", SimpleNamespace(AutoTokenizer=peers)
+    )
+    monkeypatch.setattr(_albert, "load_tokenizer", lambda name: ours)
+    from benchmarks.rows import token_ids
+
+    token_ids.main(glue)
+    cola, rte = capsys.readouterr().out.splitlines()
+    assert cola.startswith("cola: 37 of 37 rows")
+    assert rte.startswith("rte: 0 of 36 rows")

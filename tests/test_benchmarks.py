@@ -1,0 +1,178 @@
+"""Each benchmark runs to its table, at a tiny size."""
+
+import importlib
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from helpers import BACKEND, once, only_on
+
+ROOT = Path(__file__).parents[1]
+NUMBER = r"\**\d[\d.,e+-]*\**"
+on_jax = only_on("jax")
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch):
+    """Benchmarks set variables when they are imported, and run from the root."""
+    monkeypatch.chdir(ROOT)
+    with mock.patch.dict(os.environ):
+        yield
+
+
+def load(name):
+    return importlib.import_module(f"benchmarks.{name}")
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(name, *arguments, **constants):
+        """Return what a benchmark prints, with these of its globals replaced."""
+        for constant, value in constants.items():
+            monkeypatch.setattr(load(name), constant, value)
+        monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
+        load(name).main()
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def tiny_shapes():
+    shapes = load("speed.cases").SHAPES
+    with mock.patch.dict(shapes, {name: [(4, 3), (3,)] * 5 for name in shapes}):
+        yield
+
+
+def tiny(task):
+    return task._replace(steps=3, seeds=2)
+
+
+@pytest.mark.slow
+def test_the_step_benchmark(run, tiny_shapes, monkeypatch, tmp_path):
+    step, parts = load("speed.step"), load("speed.parts")
+    interleaved = parts.interleaved
+    monkeypatch.setattr(parts, "interleaved", lambda s, _, *t: interleaved(s, 1, *t))
+    chosen = [name for name in step.PARTS if name not in ("sparse", "fit", "compiling")]
+
+    def in_this_process(part, backend):
+        return getattr(parts, part)(*step.PARTS[part][1][0])
+
+    arguments = "--backends", BACKEND, "--chart", tmp_path / "step.png", "--parts"
+    text = run("speed.step", *arguments, *chosen, measure=in_this_process)
+    assert text.count(f"| {BACKEND} |") == len(chosen)
+    assert re.search(rf"\| limit of ClipAdam \| {NUMBER} \|", text)
+    assert (tmp_path / "step.png").exists()
+
+
+@once
+@pytest.mark.slow("torch")
+def test_the_step_benchmark_starts_a_process_for_a_part(run):
+    parts = {"compiling": ("First step", [["ClipAdam", "2"]])}
+    text = run("speed.step", "--backends", "jax", PARTS=parts)
+    assert re.search(rf"\| ClipAdam, 2 \| {NUMBER} \|", text)
+
+
+@once
+@pytest.mark.parametrize("has_passed", [True, False])
+def test_the_device_benchmark(has_passed, run, tiny_shapes, capsys):
+    with pytest.raises(SystemExit) as stop:
+        run("speed.device", check=lambda tests: (has_passed, "summary"))
+    assert stop.value.code == (not has_passed)
+    assert re.search(rf"\| Keras Adam( \| {NUMBER}){{3}} \|", capsys.readouterr().out)
+
+
+@once
+@pytest.mark.slow("torch")
+def test_the_device_benchmark_runs_tests():
+    has_passed, summary = load("speed.device").check("tests/test_schedules.py")
+    assert has_passed
+    assert re.match(r"\d+ passed", summary)
+
+
+@once
+def test_the_diagnostics_benchmark(run):
+    dense_net = load("speed.diagnostics").dense_net
+    arguments = "--parts", "dense", "callbacks"
+    text = run("speed.diagnostics", *arguments, dense_net=lambda rows: dense_net(64))
+    assert re.search(rf"gradient_outliers takes {NUMBER} epochs", text)
+    assert re.search(rf"guard {NUMBER} monitor {NUMBER}", text)
+
+
+@on_jax
+def test_the_networks_benchmark(run, tmp_path):
+    compare = load("networks.compare")
+    name, make = next(iter(compare.HAZARDS.items()))
+    tasks, peers = {name: lambda: tiny(make())}, {"ZClip": compare.OTHERS["ZClip"]}
+    text = run(
+        "networks.compare",
+        *("--out", tmp_path),
+        TASKS=tasks,
+        BASELINES={compare.LEVEL_ONE: compare.BASELINES[compare.LEVEL_ONE]},
+        TABLES=[(peers, tasks, compare.report.tuned)],
+        ProcessPoolExecutor=lambda *_: ThreadPoolExecutor(1),
+    )
+    assert re.search(rf"\| {re.escape(name)} \| {NUMBER} \|", text)
+
+
+@on_jax
+def test_the_synthetic_benchmark(run):
+    text = run(
+        "levels.synthetic",
+        *("--seeds", 2),
+        PROBLEMS={"skewed": load("levels.problems").PROBLEMS["skewed"]},
+        CONTENDERS={"AutoClip": load("levels.rules").AUTOCLIP},
+        RATES=[1.0],
+        LEVELS=np.ones(1),
+    )
+    assert re.search(rf"\| skewed \| 1, 1 \| {NUMBER} \|", text)
+
+
+@on_jax
+def test_the_shocks_benchmark(run):
+    shocks = load("levels.shocks")
+    adding, cases = shocks.adding, shocks.cases
+    text = run(
+        "levels.shocks",
+        **dict.fromkeys(["SEEDS", "STABLE_SEEDS", "UNSTABLE_SEEDS"], 1),
+        adding=lambda gain: tiny(adding(gain)),
+        cases=lambda: list(cases())[-1:],
+    )
+    assert re.search(rf"\| Tiny first gradient.* \| {NUMBER} \|", text)
+
+
+@on_jax
+def test_the_rates_benchmark(run):
+    sizes = {"STEPS": 10, "SEEDS": 1, "conv": load("defaults.rates").dense}
+    text = run("defaults.rates", "ClipSGD", "--times", 1, **sizes)
+    assert re.search(rf"\| `ClipSGD` \| 0.1 \| ( \| {NUMBER}){{3}} \|", text)
+
+
+@on_jax
+def test_the_hazards_benchmark(run):
+    last_step = load("defaults.hazards").last_step
+    text = run("defaults.hazards", last_step=lambda o, g: last_step(o, g[-2:]))
+    assert len(re.findall(rf"(?m)^Clip.*: {NUMBER}$", text)) == 9
+
+
+@once
+def test_the_outliers_benchmark(run):
+    x = np.random.default_rng(0).normal(size=(64, 3)).astype("float32")
+    rows = load("networks.data").Rows(x, x[:, :1].copy())
+    text = run("rows.outliers", TASKS={"tiny": lambda: rows}, SEEDS=[0], EPOCHS=1)
+    # The first column counts the four rows with a NaN.
+    assert re.search(r"tiny +gradient +4.0", text)
+
+
+def test_the_index_lists_every_benchmark():
+    scripts = {
+        f"{path.parent.name}.{path.stem}"
+        for path in ROOT.glob("benchmarks/*/*.py")
+        if "def main(" in path.read_text(encoding="utf-8")
+    }
+    index = (ROOT / "benchmarks" / "README.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"(?m)^\| `(.*?)`", index)) == scripts

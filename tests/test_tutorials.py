@@ -1,0 +1,33 @@
+"""The notebooks that need only Keras run, at a small size: `make test-tutorials`."""
+
+import re
+
+import pytest
+
+pytestmark = pytest.mark.tutorial
+
+
+def test_start_here(run_notebook):
+    text = run_notebook("1-start-here", EPOCHS=6)
+    losses = re.findall(r"validation loss (\S+)", text)
+    adam, clipped, adam_with_nan, clipped_with_nan, cleaned = map(float, losses)
+    assert max(clipped, clipped_with_nan, cleaned) < adam / 2
+    found, planted = re.findall(r"(?:found|planted): +\[(.*)\]", text)
+    assert found == planted
+    assert str(adam_with_nan) == "nan"
+
+
+@pytest.mark.slow
+def test_gradient_noise(run_notebook):
+    text = run_notebook("4-gradient-noise", SAMPLES=100, EPOCHS=1)
+    _, low, auto = map(float, re.search(r"heavy, skewed(.*)", text)[1].split())
+    assert auto < low
+
+
+@pytest.mark.slow
+def test_any_optimizer(run_notebook):
+    text = run_notebook("5-any-optimizer")
+    plain, _, clipped = map(float, re.findall(r"validation loss (\S+)", text))
+    guessing = 1 / 6
+    assert clipped < guessing / 4
+    assert not plain < 0.9 * guessing
