@@ -69,3 +69,15 @@ def test_the_reference_lists_every_public_name():
     text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"^::: keras_clipada\.(\w+)", text, re.MULTILINE))
     assert listed >= set(keras_clipada.__all__)
+
+
+def test_imports_point_down_the_contributors_table():
+    text = (ROOT / "docs" / "contributing.md").read_text(encoding="utf-8")
+    folders = re.findall(r"^\| `(\w+)/` \|", text, re.MULTILINE)
+    package = ROOT / "keras_clipada"
+    assert set(folders) == {path.parent.name for path in package.glob("*/__init__.py")}
+    for position, folder in enumerate(folders):
+        for path in (package / folder).rglob("*.py"):
+            source = path.read_text(encoding="utf-8")
+            imported = re.findall(r"from keras_clipada\.(\w+)", source)
+            assert not set(imported) & set(folders[:position]), path

@@ -67,7 +67,7 @@ class TensorFlowRunner(Runner):
         return partial(on_each_device, anchor, partial(self._run, step, compile_key))
 
     def all_agree(self, condition: Tensor) -> Tensor:
-        # Otherwise Keras follows the first replica, and our guard sees the others.
+        # Otherwise Keras follows the first replica, and our step sees the others.
         if not _replicas_decide_apart():
             return condition
         context = tf.distribute.get_replica_context()
