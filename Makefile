@@ -49,7 +49,7 @@ dist: | $(BIN)/pip
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
 
 test: .venv/has-dev
-	$(MAKE) -j2 $(CHECKS) QUICK=yes
+	$(MAKE) -j2 $(filter-out test-glue-tensorflow,$(CHECKS)) QUICK=yes
 
 test-all: .venv/has-dev
 	$(MAKE) -j2 $(BACKEND_TESTS) $(OLDEST_TESTS) $(KERAS_TESTS) $(CHECKS) test-wheel

@@ -28,11 +28,25 @@ if BACKEND == "tensorflow":
         tf.config.list_physical_devices("CPU")[0],
         [tf.config.LogicalDeviceConfiguration()] * 2,
     )
+
+    class _UntunedOptions(tf.data.Options):
+        """Otherwise `fit` ends by waiting up to seconds for a thread that is asleep."""
+
+        def __init__(self):
+            super().__init__()
+            self.autotune.enabled = False
+
+    tf.data.Options = _UntunedOptions
 elif BACKEND == "jax":
     import jax
 
     # JAX 0.5 does not read this from the environment.
     jax.config.update("jax_num_cpu_devices", int(os.environ["JAX_NUM_CPU_DEVICES"]))
+
+
+def pytest_sessionfinish():
+    # Collecting all that the tests have traced would delay the exit by 20 seconds.
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -13,6 +13,7 @@ from reference import CLASSES
 import keras_clipada
 
 BACKEND = keras.backend.backend()
+TESTS = Path(__file__).parent
 SHAPES = [(3, 2), (4,), ()]
 KINDS = ["own", "wrapped"]
 CLIP_CLASSES = [name for name, switches in CLASSES.items() if switches[1]]
@@ -195,7 +196,8 @@ def fit(model, data=None, batch_size=16, **options):
 def start_python(*arguments, **environment):
     """Start a Python process that can import these helpers."""
     paths = [
-        str(Path(__file__).parent),
+        str(TESTS),
+        "" if BACKEND == "tensorflow" else str(TESTS / "without_tensorflow"),
         *os.environ.get("PYTHONPATH", "").split(os.pathsep),
     ]
     return subprocess.Popen(

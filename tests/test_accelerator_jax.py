@@ -52,8 +52,8 @@ def test_a_step_for_cuda_has_no_branch(name):
 def test_the_cpu_keeps_a_branch_for_overflow_and_one_for_each_part_of_the_update():
     optimizer = ClipSGD()
     state = state_of(optimizer, [np.ones(2, "float32")] * 60)
-    # Two parts move the weights, and a third keeps the record.
-    assert branches(compiled_for("cpu", optimizer, state)) == 1 + 3
+    # Each part moves up to 50 variables.
+    assert branches(compiled_for("cpu", optimizer, state)) == 1 + 2
 
 
 def test_the_step_for_cuda_follows_the_reference():
@@ -75,11 +75,10 @@ SHARDED = {
     "wrapped": OPTIMIZERS["Clipped"],
 }
 each_sharded = pytest.mark.parametrize("name", SHARDED)
-only_auto_is_quick = pytest.mark.slow(unless=lambda name: name == "auto")
 
 
 @each_sharded
-@only_auto_is_quick
+@pytest.mark.slow(unless=lambda name: name == "auto")
 def test_a_step_inside_shard_map_equals_one_device(name):
     if hasattr(jax, "shard_map"):
         shard_map = jax.shard_map
@@ -102,7 +101,7 @@ def test_a_step_inside_shard_map_equals_one_device(name):
 
 @pytest.mark.skipif(not hasattr(jax, "set_mesh"), reason="needs explicit sharding")
 @each_sharded
-@only_auto_is_quick
+@pytest.mark.slow
 def test_a_step_under_explicit_sharding_equals_one_device(name):
     specs = {(4, 6): Spec("model"), (6, 4): Spec(None, "model"), (8,): Spec("model")}
     weights, gradients = problem(shapes=[*specs, (4, 6), (5,), ()])

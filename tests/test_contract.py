@@ -153,6 +153,7 @@ def test_equals_its_keras_peer(ours, peer):
 @pytest.mark.parametrize("name", CLASSES)
 @pytest.mark.slow(unless=lambda name: name == "ClipRAdaGradD")
 @pytest.mark.slow("tensorflow")
+@pytest.mark.slow("torch", unless=lambda name: name.startswith("Clip"))
 def test_defaults_lower_the_loss_in_fit(name):
     x = np.random.default_rng(0).normal(size=(256, 3)).astype("float32")
     history = fit(small_model(make(name)), (x, x[:, :1]), batch_size=8, epochs=6)

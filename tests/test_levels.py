@@ -168,6 +168,7 @@ def test_the_state_of_auto_does_not_grow_with_the_variables(mode):
 
 @each_mode
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.slow(unless=lambda mode: mode == "global")
 def test_auto_takes_many_variables_and_missing_gradients(mode):
     weights = [np.zeros((i % 3, 2)) for i in range(39)] + [0.0]
     gradient = [

@@ -92,6 +92,7 @@ def test_an_infinity_on_the_second_replica_is_skipped_under_loss_scaling(
     ],
     ids=str,
 )
+@pytest.mark.slow(unless=lambda case: case[0] == "ClipAdam")
 def test_mirrored_fit_equals_one_device(strategy, case, either_path):
     with strategy.scope():
         model, data = replicas.build(case)
@@ -119,6 +120,7 @@ def test_mirrored_accumulation_equals_one_large_batch(strategy, adam):
 
 
 @each_adam
+@pytest.mark.slow(unless=lambda adam: adam is wrapped_adam)
 def test_mirrored_moving_averages_equal_one_device(strategy, adam):
     def build():
         return small_model(
@@ -134,12 +136,9 @@ def test_mirrored_moving_averages_equal_one_device(strategy, adam):
 
 
 @replicas.skips_spikes
-@pytest.mark.parametrize(
-    "cases",
-    [replicas.CASES[:1], pytest.param(replicas.CASES, marks=pytest.mark.slow)],
-    ids=len,
-)
-def test_two_workers_equal_one_device_and_drop_an_overflow_together(cases, tmp_path):
+@pytest.mark.slow
+def test_two_workers_equal_one_device_and_drop_an_overflow_together(tmp_path):
+    cases = replicas.CASES
     with socket.socket() as first, socket.socket() as second:
         for s in (first, second):
             s.bind(("127.0.0.1", 0))

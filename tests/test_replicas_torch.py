@@ -67,9 +67,9 @@ has_dtensor = pytest.mark.skipif(
 @pytest.mark.parametrize(
     "way",
     [
-        pytest.param("ddp", marks=pytest.mark.slow),
+        "ddp",
         pytest.param("split_variables", marks=has_dtensor),
-        pytest.param("split_batch", marks=[has_dtensor, pytest.mark.slow]),
+        pytest.param("split_batch", marks=[has_dtensor, pytest.mark.slow("torch")]),
     ],
 )
 def test_two_processes_equal_one(way, tmp_path):

@@ -117,6 +117,7 @@ def test_with_the_options_for_fine_tuning(option):
 
 
 @pytest.mark.parametrize("clip_mode", ["global", "variable"])
+@pytest.mark.slow(unless=lambda clip_mode: clip_mode == "global")
 def test_an_automatic_level_sees_the_dense_gradient(clip_mode):
     rng = np.random.default_rng(0)
     sparse = [

@@ -62,7 +62,7 @@ def test_a_first_spike_costs_adagrad_the_steps_of_lemma_3():
 
 
 @only_on("tensorflow", "jax")  # The uncompiled loop takes a minute.
-@pytest.mark.slow("tensorflow")
+@pytest.mark.slow
 def test_a_last_spike_costs_delayed_adagrad_the_root_of_one_over_delta():
     needed = _counterexample.steps_before_a_last_spike
     plain = needed("AdaGradD", DELTAS, BUDGETS)

@@ -245,6 +245,7 @@ def test_every_optimizer_can_follow_the_best_recipe():
 
 
 @only_on("jax")
+@pytest.mark.slow
 def test_eight_devices_give_the_result_of_one(finetune, tmp_path, monkeypatch):
     def run(folder):
         flags = ["--learning-rate", "0.01", "--batch-size", "12"]
