@@ -88,7 +88,7 @@ def test_follows_the_rule_with_every_option_on(name, clip_mode, accumulator_mode
 
 @only_on("torch")
 @pytest.mark.parametrize("name", CLASSES)
-@pytest.mark.slow(unless=lambda name: name == "ClipAdam")
+@pytest.mark.slow("torch", unless=lambda name: name.startswith("Clip"))
 @pytest.mark.parametrize("mode", MODES)
 def test_fused_kernels_follow_the_rule_on_tensors_that_they_cut_up(name, mode):
     b0 = 0.7 if CLASSES[name][3] else 0.0

@@ -161,6 +161,7 @@ def test_update_step_gets_only_the_rows_that_were_touched(monkeypatch):
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.slow(unless=lambda jit_compile: jit_compile)
 def test_fit_with_an_embedding_and_an_uneven_last_batch(jit_compile):
     def weights(optimizer, **options):
         model = small_model(optimizer, embedding=True, **options)

@@ -94,6 +94,7 @@ def test_the_demo_shows_what_clipping_and_skipping_do(tmp_path, capsys, monkeypa
 
 
 @only_on("jax")
+@pytest.mark.slow
 def test_the_demo_s_two_tasks_need_different_levels(capsys, monkeypatch):
     monkeypatch.setattr(_demo_levels, "_LEVELS", (1, 100))
     _demo_levels.compare_levels()

@@ -72,6 +72,12 @@ FEATURES = {
 @pytest.mark.slow(
     "tensorflow", unless=lambda name: name in ("ema_accumulated", "run_eagerly")
 )
+@pytest.mark.slow(
+    "jax",
+    unless=lambda name: (
+        name in ("ema_accumulated", "run_eagerly", "steps_per_execution")
+    ),
+)
 def test_a_feature_gives_what_it_gives_with_keras_adam(name):
     if name == "steps_per_execution" and BACKEND == "torch":
         pytest.skip("Keras has none there")

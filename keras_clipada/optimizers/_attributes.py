@@ -50,6 +50,6 @@ class KerasClipping:
         return self if optimizer is None else optimizer._clip_config.read(self._form)
 
     def __set__(self, optimizer: Any, value: Any) -> None:
-        # Keras' constructor writes None before there is a setting.
+        # Keras' constructor writes None before there is a `ClipConfig`.
         if hasattr(optimizer, "_clip_config"):
             optimizer._clip_config.assign(self._form, value)

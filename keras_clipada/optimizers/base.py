@@ -9,6 +9,7 @@ from keras_clipada._backends import lists, make_runner, ops
 from keras_clipada._clipping.clip_config import KERAS_CLIPPING, ClipConfig
 from keras_clipada._clipping.clippers import make_clipper
 from keras_clipada._keras import callers, internals, loss_scale
+from keras_clipada._keras.wrapper import WrappingOptimizer
 from keras_clipada._saving.config import (
     DECAY_KEY,
     loaded_arguments,
@@ -153,7 +154,7 @@ class ClipadaOptimizer(keras.optimizers.Optimizer):
 
     def get_config(self) -> dict[str, Any]:
         """Return the arguments, for saving."""
-        if hasattr(self, "inner_optimizer"):
+        if isinstance(self, WrappingOptimizer):
             inner = internals.serialize(self.inner_optimizer)
             config = {"name": self.name, "inner_optimizer": inner}
         else:

@@ -34,9 +34,8 @@ def test_fine_tune_albert(run_notebook, tiny, task, backend):
     assert "The typical norm is" in text
 
 
-@pytest.mark.parametrize(
-    "backend", ["jax", pytest.param("tensorflow", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["jax", "tensorflow"])
 def test_many_devices(run_notebook, tiny, backend):
     text = run_notebook("3-many-devices", BACKEND=backend, **tiny)
     assert "8 devices" in text
