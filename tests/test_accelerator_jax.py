@@ -52,8 +52,8 @@ def test_a_step_for_cuda_has_no_branch(name):
 def test_the_cpu_keeps_a_branch_for_overflow_and_one_for_each_part_of_the_update():
     optimizer = ClipSGD()
     state = state_of(optimizer, [np.ones(2, "float32")] * 60)
-    # Each part moves up to 50 variables.
-    assert branches(compiled_for("cpu", optimizer, state)) == 1 + 2
+    # Two parts move the weights, and a third keeps the statistics.
+    assert branches(compiled_for("cpu", optimizer, state)) == 1 + 3
 
 
 def test_the_step_for_cuda_follows_the_reference():

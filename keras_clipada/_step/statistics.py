@@ -29,20 +29,21 @@ class Statistics:
     def skips(self) -> Skips:
         return Skips(self.counters, self.batch_count)
 
-    def note(self, outcome: Outcome, measured: GradientNorms, plan: Plan) -> None:
-        """Note an update, whether it was applied or skipped."""
+    def add_applied(self, measured: GradientNorms, plan: Plan) -> None:
+        """Add an update that is being applied to the counts and the norms."""
         kept, norm = self.counters, _in_float32(measured.whole.value)
         clipped = ops.cast(plan.scaling.clipped, kept.clipped_steps.dtype)
-        if_applied = [
-            (kept.updates, ops.read(kept.updates) + 1),
-            (kept.clipped_steps, ops.read(kept.clipped_steps) + clipped),
-            (kept.grad_norm, norm),
-            (kept.norm_sum, ops.minimum(ops.read(kept.norm_sum) + norm, _LARGEST)),
-            (kept.level, plan.level),
-        ]
+        ops.add(kept.updates, 1)
+        ops.add(kept.clipped_steps, clipped)
+        ops.assign(kept.grad_norm, norm)
+        ops.assign(kept.norm_sum, ops.minimum(ops.read(kept.norm_sum) + norm, _LARGEST))
+        ops.assign(kept.level, plan.level)
         if kept.variable_norms is not None:
-            if_applied.append((kept.variable_norms, _in_float32(measured.each.value)))
-        lists.assign_if(outcome.is_applied, if_applied)
+            ops.assign(kept.variable_norms, _in_float32(measured.each.value))
+
+    def note(self, outcome: Outcome, measured: GradientNorms, plan: Plan) -> None:
+        """Note the skips and the peak, for any update."""
+        kept, norm = self.counters, _in_float32(measured.whole.value)
         lists.assign_if(outcome.is_spike, [(kept.level, plan.level)])
         self.skips.note_update(outcome)
 

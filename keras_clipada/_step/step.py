@@ -8,7 +8,7 @@ from keras_clipada._backends import ops
 from keras_clipada._backends.protocols.runner import Runner
 from keras_clipada._clipping.clip_config import ClipConfig
 from keras_clipada._clipping.norms import GradientNorms, shrink_factor
-from keras_clipada._clipping.plans import Clipper
+from keras_clipada._clipping.plans import Clipper, Plan
 from keras_clipada._clipping.rule_traits import RuleTraits
 from keras_clipada._saving.variables import ClipperState
 from keras_clipada._step.outcome import SkipRule
@@ -80,19 +80,24 @@ class Step:
             if assume_no_overflow and not all(map(ops.peek, assumed)):
                 return self._update(updater, scalars, False, gradients)
 
-            # Write.
-            store_state = partial(state.store, plan.next_state)
-            self.runner.when(outcome.is_applied, *update.actions, store_state)
+            # Write. The note comes first: a norm cached in a branch could not leave it.
+            self.statistics.note(outcome, measured, plan)
+            remember = partial(self._remember, measured, plan)
+            self.runner.when(outcome.is_applied, *update.actions, remember)
             if ops.peek(outcome.is_spike) is not False:
                 # Unless the level sees the norm, a lasting rise is skipped for ever.
                 state.store(plan.state_after_spike(), only_if=outcome.is_spike)
-            self.statistics.note(outcome, measured, plan)
 
     def _measure(self, gradients: Gradients, assume_no_overflow: bool) -> GradientNorms:
         dtype, by_unit = self.clipper_state.dtype, self.clip_config.mode == "unit"
         count = ops.read(self.statistics.counters.updates)
         shrink = None if assume_no_overflow else shrink_factor(count, dtype)
         return GradientNorms(gradients, dtype, self.overwritten, by_unit, shrink)
+
+    def _remember(self, measured: GradientNorms, plan: Plan) -> None:
+        """In a branch, these cost a small model on JAX less than selecting would."""
+        self.clipper_state.store(plan.next_state)
+        self.statistics.add_applied(measured, plan)
 
     def _clipper_at(self, level: Tensor | None) -> Clipper:
         return self.clip_config.replacement(level, self.variables) or self.clipper
