@@ -23,8 +23,10 @@ def only_on(*backends):
     return pytest.mark.skipif(BACKEND not in backends, reason=f"needs {backends}")
 
 
-# Keras has `steps_per_execution` on these backends only.
-several_steps = only_on("tensorflow", "jax")
+KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
+several_steps = pytest.mark.skipif(
+    BACKEND == "torch" and KERAS < (3, 16), reason="needs `steps_per_execution`"
+)
 # For slow tests of code that is the same on every backend: PyTorch compiles nothing.
 once = only_on("torch")
 # Otherwise the warning of a skipped update is an error.

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from helpers import assert_close, count, fit, small_data, small_model
 
-from keras_clipada import ClipAdam, NonFiniteGuard
+from keras_clipada import ClipAdam, ClipSGD, NonFiniteGuard
 
 BATCH = 16
 BAD_BATCHES = [0, 4]
@@ -23,6 +23,15 @@ def normalized(optimizer=None, **options):
     return model
 
 
+def recurrent():
+    keras.utils.set_random_seed(0)
+    layer = keras.layers.SimpleRNN(1, stateful=True, unroll=True)
+    shape = keras.layers.Reshape((3, 1))
+    model = keras.Sequential([keras.Input((3,), BATCH), shape, layer])
+    model.compile(ClipSGD(), "mse")
+    return model
+
+
 def data(value=np.nan):
     """Return the rows with a bad feature in two batches, and the other batches."""
     x, y = small_data(rows=6 * BATCH)
@@ -32,14 +41,15 @@ def data(value=np.nan):
     return (x, y), (x[is_good], y[is_good])
 
 
-def assert_bad_batches_leave_no_trace(model, reference):
+def assert_bad_batches_leave_no_trace(model, reference, guards=1):
     """Fit `model` with the bad batches and the guard, and `reference` with neither."""
     (bad, good), seen = data(), []
+    guards = [NonFiniteGuard() for _ in range(guards)]
     reader = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda _, logs: seen.append(logs)
     )
     with pytest.warns(RuntimeWarning, match="has skipped 2 ") as caught:
-        history = fit(model, bad, BATCH, callbacks=[reader, NonFiniteGuard()]).history
+        history = fit(model, bad, BATCH, callbacks=[reader, *guards]).history
     assert not any("NonFiniteGuard" in str(warning.message) for warning in caught)
     expected = fit(reference, good, BATCH).history
     assert_close(model.get_weights(), reference.get_weights())
@@ -51,3 +61,13 @@ def assert_bad_batches_leave_no_trace(model, reference):
             assert count(getattr(optimizer, name)) == count(
                 getattr(reference.optimizer, name)
             )
+
+
+def assert_state_stays_finite(model, reference, value=np.nan):
+    """Fit `model` with the bad batches, `reference` without, and use no callback."""
+    bad, good = data(value)
+    with pytest.warns(RuntimeWarning, match="has skipped 2 "):
+        history = fit(model, bad, BATCH).history
+    fit(reference, good, BATCH)
+    assert_close(model.get_weights(), reference.get_weights())
+    return history

@@ -97,10 +97,12 @@ def test_the_device_benchmark_runs_tests():
 @once
 def test_the_diagnostics_benchmark(run):
     dense_net = load("speed.diagnostics").dense_net
-    arguments = "--parts", "dense", "callbacks"
-    text = run("speed.diagnostics", *arguments, dense_net=lambda rows: dense_net(64))
+    arguments = "--parts", "dense", "normalized"
+    text = run(
+        "speed.diagnostics", *arguments, dense_net=lambda _, **kw: dense_net(64, **kw)
+    )
     assert re.search(rf"gradient_outliers takes {NUMBER} epochs", text)
-    assert re.search(rf"guard {NUMBER} monitor {NUMBER}", text)
+    assert re.search(rf"guard {NUMBER} monitor {NUMBER} unprotected {NUMBER}", text)
 
 
 @on_jax

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import keras
 import pytest
-from helpers import built, reloaded
+from helpers import BACKEND, built, reloaded
 
 import keras_clipada
 
@@ -37,12 +37,9 @@ ATTRIBUTES = [
 ]
 
 MODEL_NAMES = ["_flatten_layers", "_non_trainable_variables", "_symbolic_build"]
-DROP_METHODS = {
-    "_stateful_handle_non_finite_grads": [],
-    "_stateless_handle_non_finite_grads": [
-        "optimizer_variables",
-        "trainable_variables",
-    ],
+BACKEND_MODEL_NAMES = {
+    "jax": ["_get_state_sharding_spec"],
+    "tensorflow": ["_distribute_strategy"],
 }
 
 
@@ -70,15 +67,14 @@ class Watched(keras.optimizers.SGD):
         return optimizer
 
 
-@pytest.mark.parametrize(("name", "arguments"), (METHODS | DROP_METHODS).items())
+@pytest.mark.parametrize(("name", "arguments"), METHODS.items())
 def test_a_private_method_has_its_signature(name, arguments):
-    owner = "Optimizer" if name in METHODS else "LossScaleOptimizer"
-    method = getattr(getattr(keras.optimizers, owner), name, None)
+    method = getattr(keras.optimizers.Optimizer, name, None)
     assert method is not None, ADVICE
     assert list(inspect.signature(method).parameters)[1:] == arguments, ADVICE
 
 
-@pytest.mark.parametrize("name", MODEL_NAMES)
+@pytest.mark.parametrize("name", MODEL_NAMES + BACKEND_MODEL_NAMES.get(BACKEND, []))
 def test_a_model_has_a_private_name(name):
     assert hasattr(keras.Sequential(), name), ADVICE
 
@@ -116,7 +112,7 @@ def test_a_model_saves_and_loads_its_optimizer_inside_these_methods(method, tmp_
 
 
 def test_these_names_are_used_in_one_folder_only():
-    private = *METHODS, *DROP_METHODS, *ATTRIBUTES, *MODEL_NAMES, "_direction"
+    private = *METHODS, *ATTRIBUTES, *MODEL_NAMES, "_direction"
     names = [f".{name}" for name in private] + ["keras.src"]
     users = {
         path.parent.name

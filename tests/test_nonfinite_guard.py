@@ -1,13 +1,17 @@
 """`NonFiniteGuard`: a run with bad batches ends as the run without them does."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
 import spoiled
 from helpers import (
+    KERAS,
     KINDS,
     assert_close,
     count,
+    finish_all,
     fit,
     once,
     only_on,
@@ -16,6 +20,7 @@ from helpers import (
     skips,
     small_data,
     small_model,
+    start_python,
     values,
 )
 from known_norms import linear_model, run
@@ -64,14 +69,6 @@ def test_an_overflow_in_the_statistics_is_undone_though_the_loss_is_finite():
 
 
 @once
-def test_without_the_guard_the_warning_says_why_predictions_are_nan():
-    model, (bad, good) = normalized(), spoiled.data()
-    with pytest.warns(RuntimeWarning, match="BatchNormalization.*NonFiniteGuard"):
-        fit(model, bad)
-    assert np.isnan(model.predict(good[0], verbose=0)).all()
-
-
-@once
 @skips
 def test_one_bad_batch_of_a_window_is_undone_alone():
     model, reference = normalized(ClipSGD(gradient_accumulation_steps=3)), normalized()
@@ -98,15 +95,7 @@ def test_on_clean_data_it_changes_nothing_even_with_a_metric_that_is_nan():
 @skips
 @only_on("tensorflow")
 def test_a_stateful_layer_does_not_carry_the_nan_into_later_batches():
-    def recurrent():
-        keras.utils.set_random_seed(0)
-        layer = keras.layers.SimpleRNN(1, stateful=True, unroll=True)
-        shape = keras.layers.Reshape((3, 1))
-        model = keras.Sequential([keras.Input((3,), spoiled.BATCH), shape, layer])
-        model.compile(ClipSGD(), "mse")
-        return model
-
-    assert_bad_batches_leave_no_trace(recurrent(), recurrent())
+    assert_bad_batches_leave_no_trace(spoiled.recurrent(), spoiled.recurrent())
 
 
 @once
@@ -154,20 +143,92 @@ def test_it_compiles_once_and_leaves_the_model_unguarded_even_after_an_error():
     assert np.isnan(fit(model, (x, y)).history["loss"])
 
 
+def y_log_y(y, prediction):
+    """At y = 0 this loss is NaN, and its gradient is not."""
+    return (y - prediction) ** 2 + y * keras.ops.log(y)
+
+
+@once
+@pytest.mark.parametrize(("loss", "bad"), [("mae", np.nan), (y_log_y, 0.0)])
+def test_a_nan_loss_with_a_finite_gradient_is_kept_whole_and_counted(loss, bad):
+    check_nan_loss(loss, bad)
+
+
+@only_on("jax", "tensorflow")
+@pytest.mark.slow("tensorflow")
+def test_a_compiled_step_keeps_and_counts_such_a_batch_too():
+    check_nan_loss(y_log_y, 0.0)
+
+
 @skips
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow("tensorflow", unless=lambda kind: kind == "own")
-@pytest.mark.parametrize("value", [np.nan, np.inf])
-@pytest.mark.slow(unless=lambda value: np.isnan(value))
-def test_a_float8_layer_s_history_stays_finite_with_no_guard(kind, value):
-    dense = keras.layers.Dense(1)
-    model = keras.Sequential([keras.Input((3,)), dense])
-    dense.quantize("float8")
-    model.compile(sgd(kind, 0.1), "mse")
-    bad, good = spoiled.data(value)
-    fit(model, bad)
-    assert all(np.isfinite(weight).all() for weight in model.get_weights())
-    assert dense.inputs_amax_history.numpy().max() == abs(good[0]).max()
+@only_on("jax", "tensorflow")
+@pytest.mark.slow
+def test_nan_targets_under_mae_end_as_without_the_guard_on_any_backend():
+    """The sign of NaN, and so this gradient, differs between backends."""
+    with warnings.catch_warnings(action="ignore"):
+        (plain, _), (guarded, loss) = (
+            with_bad_targets("mae", np.nan, *guard)
+            for guard in ([], [NonFiniteGuard()])
+        )
+    assert_close(values(guarded.trainable_weights), values(plain.trainable_weights))
+    has_skipped = count(guarded.optimizer.skipped_steps) > 0
+    assert loss > 0 if has_skipped else np.isnan(loss)
+    if not has_skipped:
+        assert_close(guarded.get_weights(), plain.get_weights())
+
+
+def with_bad_targets(loss, bad, *callbacks):
+    model, (x, y) = normalized(), small_data()
+    model.compile(ClipAdam(), loss)
+    y = abs(y)
+    y[[0, 20, 60]] = bad
+    return model, fit(model, (x, y), callbacks=list(callbacks)).history["loss"][0]
+
+
+def check_nan_loss(loss, bad):
+    with pytest.warns(RuntimeWarning, match="NonFiniteGuard kept 3 batch"):
+        guarded, logged = with_bad_targets(loss, bad, NonFiniteGuard())
+    assert np.isnan(logged)
+    assert_close(guarded.get_weights(), with_bad_targets(loss, bad)[0].get_weights())
+
+
+@pytest.mark.slow
+def test_two_guards_are_as_one(monkeypatch):
+    model, made = normalized(), []
+    make = model.make_train_function
+    monkeypatch.setattr(
+        model, "make_train_function", lambda **force: made.append(make(**force))
+    )
+    assert_bad_batches_leave_no_trace(model, normalized(), guards=2)
+    # Once for `fit`, and once for the guards.
+    assert len(made) == 2
+
+
+@skips
+@pytest.mark.slow
+def test_a_stopped_run_keeps_its_backup_and_a_finished_one_does_not(tmp_path):
+    model, (x, y) = small_model(ClipAdam()), small_data()
+    backup = keras.callbacks.BackupAndRestore(str(tmp_path / "backup"))
+    callbacks = [backup, NonFiniteGuard(patience=6)]
+    with pytest.warns(RuntimeWarning, match="stopped the training"):
+        fit(model, (x * np.nan, y), epochs=4, callbacks=callbacks)
+    assert fit(model, epochs=4, callbacks=callbacks).epoch == [2, 3]
+    assert not (tmp_path / "backup").exists()
+
+
+WITH_NNX = """
+import keras, spoiled
+assert keras.config.is_nnx_enabled()
+spoiled.assert_bad_batches_leave_no_trace(spoiled.normalized(), spoiled.normalized())
+spoiled.assert_state_stays_finite(spoiled.normalized(), spoiled.normalized())
+"""
+
+
+@only_on("jax")
+@pytest.mark.slow
+@pytest.mark.skipif(KERAS < (3, 16), reason="needs the Keras that fits this Flax")
+def test_with_nnx_enabled_the_guard_and_the_default_work():
+    finish_all([start_python("-c", WITH_NNX, KERAS_NNX_ENABLED="true")])
 
 
 @once

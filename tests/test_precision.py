@@ -129,8 +129,21 @@ def test_a_complex_variable_is_refused(kind):
 
 
 @pytest.mark.parametrize(
-    "build", [ClipAdam, lambda **ema: Clipped(keras.optimizers.Adam(**ema))]
+    "build",
+    [ClipSGD, lambda *args, **ema: Clipped(keras.optimizers.SGD(*args, **ema))],
+    ids=KINDS,
 )
-def test_an_average_in_half_precision_is_warned_of(build):
-    with pytest.warns(UserWarning, match="can stall.*'w' of type bfloat16"):
-        build(use_ema=True).build([keras.Variable(1.0, dtype="bfloat16", name="w")])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.slow(unless=lambda dtype: dtype == "bfloat16")
+def test_an_average_in_half_precision_is_the_float32_one_rounded(build, dtype):
+    def averaged(dtype):
+        x, optimizer = keras.Variable([1.0], dtype=dtype), build(0.5, use_ema=True)
+        step = stepper(optimizer, [x], compiled=True)
+        for gradient in [0.0, -0.25] + [0.0] * 60:
+            step([[gradient]])
+        optimizer.finalize_variable_values([x])
+        return x
+
+    exact = averaged("float32")
+    assert exact.numpy() > 1.05
+    assert_close(values([averaged(dtype)]), values([keras.ops.cast(exact, dtype)]), 0)

@@ -4,7 +4,11 @@ import keras
 import pytest
 import replicas
 from helpers import assert_close, fit, module_needs
-from spoiled import assert_bad_batches_leave_no_trace, normalized
+from spoiled import (
+    assert_bad_batches_leave_no_trace,
+    assert_state_stays_finite,
+    normalized,
+)
 
 jax = module_needs("jax")
 
@@ -71,3 +75,9 @@ def test_the_guard_undoes_a_bad_row_on_any_device(distribution):
     with distribution().scope():
         model = normalized(steps_per_execution=2)
         assert_bad_batches_leave_no_trace(model, normalized())
+
+
+@pytest.mark.slow
+def test_with_no_callback_the_statistics_stay_finite():
+    with model_parallel().scope():
+        assert_state_stays_finite(normalized(), normalized())

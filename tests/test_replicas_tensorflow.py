@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 import replicas
+import spoiled
 from helpers import (
     assert_close,
     count,
@@ -189,6 +190,27 @@ def test_the_guard_undoes_a_bad_row_on_either_replica(strategy, scales_loss):
     # Keras keeps moving statistics for each replica apart.
     actual, expected = (copies(strategy, m.weights)[1] for m in (model, reference))
     assert_close(actual, expected)
+
+
+@pytest.mark.slow
+def test_with_no_callback_each_replica_keeps_finite_statistics(strategy):
+    with strategy.scope():
+        model = normalized()
+    with pytest.warns(RuntimeWarning, match="has skipped 2 "):
+        fit(model, spoiled.data()[0])
+    assert np.isfinite(copies(strategy, model.non_trainable_weights)).all()
+
+
+@pytest.mark.slow
+def test_load_weights_builds_the_optimizer_under_the_strategy(strategy, tmp_path):
+    with strategy.scope():
+        model, resumed = small_model(ClipAdam()), small_model(ClipAdam())
+    fit(model)
+    model.save_weights(tmp_path / "model.weights.h5")
+    resumed.load_weights(tmp_path / "model.weights.h5")
+    fit(model)
+    fit(resumed)
+    assert_close(values(resumed.weights), values(model.weights), 0)
 
 
 def test_the_monitor_traces_the_norm_of_the_whole_batch(strategy):

@@ -10,9 +10,19 @@ import keras
 import numpy as np
 import pytest
 import replicas
-from helpers import assert_close, finish_all, fit, module_needs, start_python, values
+import spoiled
+from helpers import (
+    KERAS,
+    assert_close,
+    finish_all,
+    fit,
+    module_needs,
+    small_data,
+    start_python,
+    values,
+)
 
-from keras_clipada import ClipMonitor
+from keras_clipada import ClipAdam, ClipMonitor, NonFiniteGuard
 
 torch = module_needs("torch")
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -57,10 +67,44 @@ WAYS = {
     "split_variables": lambda case, rank: sharded(case, (1, 2), rank),
     "split_batch": lambda case, rank: sharded(case, (2, 1), rank),
 }
-has_dtensor = pytest.mark.skipif(
-    tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16),
-    reason="needs ModelParallel on PyTorch",
-)
+has_dtensor = pytest.mark.skipif(KERAS < (3, 16), reason="needs Keras' distribution")
+
+
+def with_nan_on_one_rank(rank):
+    """Return the state after a few bad batches, and after a run of them."""
+    keras.config.set_dtype_policy("mixed_float16")
+    with keras.distribution.DataParallel(auto_shard_dataset=False).scope():
+        scaled = keras.optimizers.LossScaleOptimizer(ClipAdam(), initial_scale=1024.0)
+        model, results = spoiled.normalized(scaled), []
+        for bad in (slice(None, None, 32), slice(None)):
+            x, y = (array[rank::2] for array in small_data(rows=256))
+            x[bad] = np.nan if rank else x[bad]
+            fit(model, (x, y), 8, callbacks=[NonFiniteGuard(patience=5)])
+            assert np.isfinite(values(model.non_trainable_weights)).all()
+            counts = [scaled.dynamic_scale, scaled.inner_optimizer.skipped_steps]
+            results.append(values(counts + model.trainable_weights))
+    return results
+
+
+def fully_sharded(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    model, data = replicas.build(replicas.CASES[0])
+    fully_shard(model)
+    with pytest.raises(ValueError, match="`fully_shard`") as caught:
+        fit(model, data)
+    return str(caught.value)
+
+
+JOBS = {"nan": with_nan_on_one_rank, "fully_shard": fully_sharded}
+
+
+def on_two_ranks(job, folder):
+    finish_all(
+        start_python(__file__, job, rank, folder, GLOO_SOCKET_IFNAME=LOOPBACK)
+        for rank in range(2)
+    )
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
 @replicas.skips_spikes
@@ -73,14 +117,22 @@ has_dtensor = pytest.mark.skipif(
     ],
 )
 def test_two_processes_equal_one(way, tmp_path):
-    finish_all(
-        start_python(__file__, way, rank, tmp_path, GLOO_SOCKET_IFNAME=LOOPBACK)
-        for rank in range(2)
-    )
-    for rank in range(2):
-        results = json.loads((tmp_path / f"{rank}.json").read_text())
+    for results in on_two_ranks(way, tmp_path):
         for weights, case in zip(results, replicas.CASES, strict=True):
             assert_close(weights, replicas.on_one_device(case))
+
+
+@has_dtensor
+@pytest.mark.slow("torch")
+def test_under_the_guard_both_ranks_drop_and_stop_together(tmp_path):
+    first, second = on_two_ranks("nan", tmp_path)
+    assert first == second
+    assert [state[:2] for state in first] == [[1024, 4], [1024, 9]]
+
+
+@pytest.mark.slow("torch")
+def test_fully_shard_is_refused(tmp_path):
+    assert all("ModelParallel" in e for e in on_two_ranks("fully_shard", tmp_path))
 
 
 if __name__ == "__main__":
@@ -89,7 +141,10 @@ if __name__ == "__main__":
         "gloo", f"file://{folder}/group", rank=int(rank), world_size=2
     )
     with keras.device("cpu"):
-        results = [WAYS[way](case, int(rank)) for case in replicas.CASES]
+        if way in JOBS:
+            results = JOBS[way](int(rank))
+        else:
+            results = [WAYS[way](case, int(rank)) for case in replicas.CASES]
     with open(f"{folder}/{rank}.json", "w") as file:
         json.dump(results, file, default=np.ndarray.tolist)
     torch.distributed.destroy_process_group()

@@ -51,7 +51,7 @@ def through_keras_file(model, build, folder):
 
 def through_weights_file(model, build, folder):
     model.save_weights(folder / "model.weights.h5")
-    fresh = built(build())
+    fresh = small_model(build())
     fresh.load_weights(folder / "model.weights.h5")
     return fresh
 
@@ -114,7 +114,7 @@ def test_resumes_from_shards(name, tmp_path):
     model, path = trained(name)[0], tmp_path / "model.weights.json"
     model.save_weights(path, max_shard_size=5e-7)
     assert len(list(tmp_path.glob("*.h5"))) > 1
-    fresh = built(OPTIMIZERS[name]())
+    fresh = small_model(OPTIMIZERS[name]())
     fresh.load_weights(path)
     assert_close(everything(fresh), everything(model), 0)
 
@@ -141,7 +141,7 @@ fit(built(OPTIMIZERS[sys.argv[2]]()), epochs=6, callbacks=[backup, killer])
 def test_backup_and_restore_resumes_a_killed_process(name, tmp_path):
     status, output = finish(start_python("-c", KILLED, tmp_path, name))
     assert status == -signal.SIGKILL, output
-    resumed = built(OPTIMIZERS[name]())
+    resumed = small_model(OPTIMIZERS[name]())
     backup = keras.callbacks.BackupAndRestore(str(tmp_path))
     assert fit(resumed, epochs=6, callbacks=[backup]).epoch == [4, 5]
     assert_close(everything(resumed), trained(name)[1], 0)

@@ -13,7 +13,6 @@ import keras
 import pytest
 from helpers import (
     assert_close,
-    built,
     everything,
     fit,
     make,
@@ -65,7 +64,7 @@ def trained(case):
 @pytest.mark.slow("tensorflow", unless=lambda case: case == "delayed-adam-from-torch")
 def test_saved_files_resume_as_if_training_had_not_stopped(case):
     whole, loaded = trained(case), keras.saving.load_model(SAVED / f"{case}.keras")
-    from_weights = built(CASES[case]())
+    from_weights = small_model(CASES[case]())
     from_weights.load_weights(SAVED / f"{case}.weights.h5")
     assert_close(everything(from_weights), everything(loaded), 0)
     # A file from JAX asks for compilation, which takes PyTorch half a minute.

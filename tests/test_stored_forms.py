@@ -111,9 +111,10 @@ def unpickled(name):
     return pickle.loads((FORMS / f"{name}.pickle").read_bytes())
 
 
-@pytest.mark.filterwarnings("ignore:With `use_ema=True`")
 def test_each_kind_of_optimizer_has_the_variables_that_it_had():
     released = json.loads((FORMS / "variables.json").read_text(encoding="utf-8"))
+    # Format 4 appends this one. `test_average_format.py` loads a state without it.
+    released["averages and sums"] += ", bias_average_master float32 [2]"
     makers = kinds()
     assert {kind: listing(makers[kind]()) for kind in released} == released
 

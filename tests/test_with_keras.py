@@ -12,7 +12,6 @@ from helpers import (
     assert_close,
     count,
     fit,
-    once,
     only_on,
     problem,
     sgd,
@@ -246,12 +245,15 @@ def test_a_sum_is_applied_though_the_last_batch_has_no_gradient_for_it(kind, com
     assert_close(values([x, y]), [[0, 3 / norm], -1 / norm])
 
 
-@once
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.parametrize("build", [ClipAdam, wrapped_adam])
+@pytest.mark.slow(unless=lambda build: build is ClipAdam)
 def test_a_variable_without_a_gradient_in_a_whole_window_stays(build):
     optimizer = build(
         0.1, global_clipnorm=9, weight_decay=1.0, gradient_accumulation_steps=2
     )
-    gradients = [[None, 1.0, 1.0], [None, None, 1.0]]
-    assert_close(train(optimizer, [1.0] * 3, gradients), [1, 0.8, 0.8])
+    # The first has momentum from one window, and no gradient in the next.
+    gradients = [[1.0, 1.0, 1.0], [1.0, 1.0, 1.0], [None, 1.0, 1.0], [None, None, 1.0]]
+    first, second, third = train(optimizer, [1.0] * 3, gradients, compiled=True)
+    assert_close([first, third], [0.8, 0.62], 1e-4)
+    assert third < second < 0.7

@@ -1,4 +1,4 @@
-"""What the diagnostics cost.
+"""What the diagnostics cost, and what it costs to keep the layers' state finite.
 
     python -m benchmarks.speed.diagnostics [--parts ...]
 
@@ -15,13 +15,19 @@ import numpy as np
 
 from benchmarks.speed.parts import epoch_seconds, interleaved, seconds
 from keras_clipada import ClipAdam, ClipMonitor, NonFiniteGuard, gradient_outliers
+from keras_clipada._keras.model_link import another_train_function
 
 RNG = np.random.default_rng(0)
 LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
-def dense_net(rows: int) -> tuple[keras.Model, np.ndarray, np.ndarray]:
-    hidden = [keras.layers.Dense(64, "relu") for _ in range(2)]
+def dense_net(
+    rows: int, normalizes: bool = False
+) -> tuple[keras.Model, np.ndarray, np.ndarray]:
+    hidden = []
+    for _ in range(2):
+        hidden.append(keras.layers.Dense(64, "relu"))
+        hidden += [keras.layers.BatchNormalization()] if normalizes else []
     model = keras.Sequential([keras.Input((20,)), *hidden, keras.layers.Dense(1)])
     model.compile(ClipAdam(), "mse")
     return model, RNG.random((rows, 20), "float32"), RNG.random(rows, "float32")
@@ -42,11 +48,20 @@ def callback_costs(model: keras.Model, x: Any, y: Any, batch_size: int) -> str:
             x, y, batch_size, callbacks=[*ours, *callbacks], verbose=0
         )
 
+    def fit_unprotected(callbacks: list[keras.callbacks.Callback]) -> None:
+        protected, model.train_function = model.train_function, unprotected
+        fit_with()(callbacks)
+        model.train_function = protected
+
     fits = {
         "none": fit_with(),
         "guard": fit_with(NonFiniteGuard()),
         "monitor": fit_with(ClipMonitor()),
     }
+    if model.non_trainable_weights:
+        model.train_on_batch(x[:batch_size], y[:batch_size])
+        unprotected = another_train_function(model, lambda m: m.train_function)
+        fits["unprotected"] = fit_unprotected
     times = interleaved(fits, 7, epoch_seconds)
     plain = times.pop("none")
     step = np.median(plain) * batch_size / len(y)
@@ -84,6 +99,7 @@ PARTS = {
     "dense": lambda: outliers_over_epoch(*dense_net(100_000), 32),
     "albert": albert,
     "callbacks": lambda: callback_costs(*dense_net(32_000), 32),
+    "normalized": lambda: callback_costs(*dense_net(32_000, normalizes=True), 32),
     "resnet": resnet,
 }
 

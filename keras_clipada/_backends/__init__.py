@@ -1,4 +1,6 @@
-"""The active backend: `ops`, `lists`, `make_runner` and `models`. See `protocols/`.
+"""The active backend: `ops`, `lists`, `make_runner`, `models` and `fit`.
+
+`protocols/` says what each does.
 
 The mathematics uses `ops` and infix operators, not `keras.ops`, which rounds float64
 to float32 on JAX and PyTorch and costs several times as much a call on PyTorch.
@@ -9,12 +11,13 @@ from typing import TYPE_CHECKING
 from keras_clipada._extras import missing_extra
 
 if TYPE_CHECKING:
+    from keras_clipada._backends.protocols.fit import FitBackend
     from keras_clipada._backends.protocols.lists import Lists
     from keras_clipada._backends.protocols.models import ModelBackend
     from keras_clipada._backends.protocols.ops import Backend
     from keras_clipada._backends.protocols.runner import Runner
 
-    _Parts = tuple[Backend, type[Lists], type[Runner], ModelBackend]
+    _Parts = tuple[Backend, type[Lists], type[Runner], ModelBackend, FitBackend]
 
 _SUPPORTED = ("tensorflow", "jax", "torch")
 
@@ -37,23 +40,23 @@ if _NAME not in _SUPPORTED:
 
 
 def _tensorflow() -> "_Parts":
-    from keras_clipada._backends.tensorflow import lists, models, ops, runner
+    from keras_clipada._backends.tensorflow import fit, lists, models, ops, runner
 
-    return ops, lists.TensorFlowLists, runner.TensorFlowRunner, models
+    return ops, lists.TensorFlowLists, runner.TensorFlowRunner, models, fit
 
 
 def _jax() -> "_Parts":
-    from keras_clipada._backends.jax import lists, models, ops, runner
+    from keras_clipada._backends.jax import fit, lists, models, ops, runner
 
-    return ops, lists.JaxLists, runner.JaxRunner, models
+    return ops, lists.JaxLists, runner.JaxRunner, models, fit
 
 
 def _torch() -> "_Parts":
-    from keras_clipada._backends.torch import lists, models, ops, runner
+    from keras_clipada._backends.torch import fit, lists, models, ops, runner
 
-    return ops, lists.TorchLists, runner.TorchRunner, models
+    return ops, lists.TorchLists, runner.TorchRunner, models, fit
 
 
 _load = {"tensorflow": _tensorflow, "jax": _jax, "torch": _torch}[_NAME]
-ops, _Lists, make_runner, models = _load()
+ops, _Lists, make_runner, models, fit = _load()
 lists = _Lists(ops)

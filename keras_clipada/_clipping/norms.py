@@ -1,6 +1,6 @@
 """Gradient norms that survive overflow."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -42,6 +42,8 @@ class GradientNorms:
         gradients: The same, with None at the positions that are `overwritten`.
         values: Their entries, without the row numbers of a sparse one, in `dtype`.
         has_finite_squares: Whether the sum of all squares is finite.
+        only_if: For some positions, whether there is a gradient after all. If not, it
+            is 0. Only a compiled step needs these, since it cannot pass None instead.
 
     `by_unit` says that `each_unit` will be read, so that one pass serves it too.
     `shrink` comes from `shrink_factor`. Without it, a norm whose square overflows is
@@ -55,7 +57,9 @@ class GradientNorms:
         overwritten: Container[int] = (),
         by_unit: bool = False,
         shrink: Tensor | None = None,
+        only_if: Mapping[int, Tensor] | None = None,
     ) -> None:
+        self.only_if = only_if or {}
         self.dtype = dtype
         self.given = given
         self.gradients = [None if i in overwritten else g for i, g in enumerate(given)]
@@ -100,6 +104,14 @@ class GradientNorms:
         """The norm of each unit of each variable that has a gradient."""
         plain = units.join(self._unit_squares)
         return self._vector(plain, self._after_overflow(plain, self._shrunk_units))
+
+    def presence(self) -> Tensor:
+        """Return a vector with 1 for each variable that has a gradient, or else 0."""
+        known = [float(g is not None) for g in self.values]
+        if not self.only_if:
+            return ops.cast(known, self.dtype)
+        each = [self.only_if.get(index, x) for index, x in enumerate(known)]
+        return ops.stack([ops.cast(x, self.dtype) for x in each])
 
     def norms(self, mode: ClipMode) -> Norms:
         """Return the norms that `mode` clips by."""

@@ -101,10 +101,20 @@ def optional_state(optimizer: Optimizer) -> OptionalState:
     )
 
 
-def update_averages(optimizer: Optimizer) -> list[Variable | None]:
-    """Move the weights' averages on by one batch, and return them."""
+def averages(optimizer: Optimizer) -> list[Variable | None]:
+    """Return each variable's moving average, or nothing without EMA."""
+    return list(getattr(optimizer, "_model_variables_moving_average", ()))
+
+
+def update_averages(optimizer: Optimizer) -> None:
+    """Move the weights' averages on by one batch."""
     optimizer._update_model_variables_moving_average(optimizer._trainable_variables)
-    return list(optimizer._model_variables_moving_average)
+
+
+def add_wide(optimizer: Optimizer, like: keras.Variable) -> keras.Variable:
+    """Add a float32 variable that is sharded as this one is."""
+    layout, name = getattr(like, "_layout", None), f"{like.name}_master"
+    return optimizer.add_variable(like.shape, dtype="float32", layout=layout, name=name)
 
 
 def is_decayed(optimizer: Optimizer, variable: Variable) -> bool:
@@ -121,8 +131,24 @@ def keep_decay_last(optimizer: Optimizer) -> None:
     """Put a `weight_decay` variable last in the state, whenever it was assigned."""
     for member in with_nested(optimizer):
         if isinstance(decay := vars(member).get("weight_decay"), keras.Variable):
-            member._tracker.untrack(decay)
-            member._tracker.track(decay)
+            move_last(member, [decay])
+
+
+def move_last(optimizer: Optimizer, variables: Iterable[Variable]) -> None:
+    for variable in variables:
+        optimizer._tracker.untrack(variable)
+        optimizer._tracker.track(variable)
+
+
+@contextmanager
+def without(optimizer: Optimizer, variables: Sequence[Variable]) -> Iterator[None]:
+    """Take the last of the optimizer's own variables out of its state for a while."""
+    for variable in variables:
+        optimizer._tracker.untrack(variable)
+    try:
+        yield
+    finally:
+        move_last(optimizer, variables)
 
 
 @contextmanager
@@ -157,18 +183,19 @@ def groups(optimizer: Optimizer) -> list[Optimizer]:
     return list(getattr(optimizer, "optimizers", [optimizer]))
 
 
-def with_nested(optimizer: Optimizer) -> list[Optimizer]:
-    """Return an optimizer and all that it holds, as a group or in a wrapper's way."""
-    found = [optimizer]
+def with_nested(*holders: Any) -> list[Optimizer]:
+    """Return the optimizers among these, and all that they hold, however deep.
+
+    An optimizer can be an attribute, or an item of a list, tuple or dict that is one.
+    """
+    found = [holder for holder in holders if holder is not None]
     for parent in found:
         for value in vars(parent).values():
-            for member in value if isinstance(value, list | tuple) else [value]:
-                if (
-                    isinstance(member, keras.optimizers.Optimizer)
-                    and member not in found
-                ):
-                    found.append(member)
-    return found
+            items = list(value.values()) if isinstance(value, dict) else value
+            for item in items if isinstance(items, list | tuple) else [value]:
+                if isinstance(item, keras.optimizers.Optimizer) and item not in found:
+                    found.append(item)
+    return [each for each in found if isinstance(each, keras.optimizers.Optimizer)]
 
 
 def compile_key(optimizer: Optimizer) -> Hashable:

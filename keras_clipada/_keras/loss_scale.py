@@ -1,7 +1,6 @@
 """The joint with Keras' `LossScaleOptimizer`, which `compile` puts around ours.
 
-It drops a non-finite batch without a word to its inner optimizer, and gives that no
-reference to itself.
+It drops a non-finite batch without a word to its inner optimizer.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,37 +21,45 @@ def drop_together(
     wrapper.check_finite = lambda grads: all_agree(check_finite(grads))
 
 
-def before_each_drop(wrapper: LossScaleOptimizer, action: Callable[[], None]) -> None:
-    """Have `action` run inside the step, before this one wrapper lowers its scale."""
-    lower_scale = wrapper._stateful_handle_non_finite_grads
+def around_each_batch(
+    wrapper: LossScaleOptimizer, before: Callable[[], Any], after: Callable[[Any], None]
+) -> None:
+    """Have this one wrapper call `after` with what `before` has returned."""
+    keras_apply, keras_stateless_apply = wrapper.apply, wrapper.stateless_apply
 
-    def drop() -> None:
-        action()
-        lower_scale()
+    def holding(state: Sequence[Tensor]) -> keras.StatelessScope:
+        return keras.StatelessScope(list(zip(wrapper.variables, state, strict=False)))
 
-    def stateless_drop(
-        optimizer_variables: Sequence[Tensor], trainable_variables: Sequence[Tensor]
+    def apply(grads: Any, trainable_variables: Any = None) -> None:
+        found = before()
+        keras_apply(grads, trainable_variables)
+        after(found)
+
+    def stateless_apply(
+        optimizer_variables: Sequence[Tensor], grads: Any, trainable_variables: Any
     ) -> Any:
-        variables = wrapper.variables
-        with keras.StatelessScope(
-            list(zip(variables, optimizer_variables, strict=True))
-        ):
-            drop()
-            return trainable_variables, [v.value for v in variables]
+        weights, state = keras_stateless_apply(
+            optimizer_variables, grads, trainable_variables
+        )
+        with holding(optimizer_variables):
+            found = before()
+        with holding(state):
+            after(found)
+            return weights, [v.value for v in wrapper.variables]
 
-    wrapper._stateful_handle_non_finite_grads = drop
-    wrapper._stateless_handle_non_finite_grads = stateless_drop
+    wrapper.apply, wrapper.stateless_apply = apply, stateless_apply
 
 
-def load_inner_apart(wrapper: LossScaleOptimizer) -> None:
+def load_inner_apart(wrapper: LossScaleOptimizer, fits: Callable[[int], bool]) -> None:
     """Keep this one wrapper from loading its inner optimizer's variables unchecked.
 
     Keras saves those twice, and gives the other copy to the inner optimizer itself.
+    `fits` says whether a file with so many variables can be loaded.
     """
     load_all = wrapper.load_own_variables
 
     def load(store: Any) -> None:
-        if len(store.keys()) != len(wrapper.variables):
+        if not fits(len(store.keys())):
             return load_all(store)  # It warns, and loads nothing.
         for position, variable in enumerate(wrapper._variables):
             variable.assign(store[str(position)])

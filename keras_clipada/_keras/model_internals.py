@@ -1,9 +1,12 @@
 """The private parts of Keras' models, layers and metrics, under names of ours."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import keras
+
+from keras_clipada._keras import internals
 
 
 def layers(model: keras.Model) -> list[keras.Layer]:
@@ -11,15 +14,33 @@ def layers(model: keras.Model) -> list[keras.Layer]:
     return model._flatten_layers()
 
 
-def layer_state(model: keras.Model) -> list[keras.Variable]:
-    """Return the weights that layers update by themselves, but no frozen ones."""
-    found = []
-    for layer in layers(model):
-        found += layer._non_trainable_variables
-        # Keras leaves these out of the layer's variables.
-        if isinstance(layer, keras.layers.RNN) and layer.states:
-            found += keras.tree.flatten(list(layer.states))
-    return list({id(v): v for v in found}.values())
+def layer_state(layer: keras.Layer) -> list[keras.Variable]:
+    """Return the weights that this one layer may update by itself."""
+    found = list(layer._non_trainable_variables)
+    # Keras leaves these out of the layer's variables.
+    if isinstance(layer, keras.layers.RNN) and layer.states:
+        found += keras.tree.flatten(list(layer.states))
+    return found
+
+
+def has_own_train_step(model: keras.Model) -> bool:
+    return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
+
+
+def optimizers(model: keras.Model) -> list[internals.Optimizer]:
+    """Return the optimizers that a train step can use, and those inside them.
+
+    A step of the user's, such as a GAN's, can use any that the model or a part holds.
+    """
+    if has_own_train_step(model):
+        return internals.with_nested(*layers(model))
+    return internals.with_nested(model.optimizer)
+
+
+def creating_for(model: keras.Model) -> AbstractContextManager[Any]:
+    """Return a scope in which new variables are placed as the model's are."""
+    strategy = getattr(model, "_distribute_strategy", None)
+    return strategy.scope() if strategy else nullcontext()
 
 
 def build_for(model: keras.Model, batch: Any) -> None:
@@ -27,23 +48,18 @@ def build_for(model: keras.Model, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 
 
+def with_more_metrics(
+    model: keras.Model, variables: list[keras.Variable]
+) -> dict[str, Callable[[], Any]]:
+    """Return the attributes of a JAX model whose state ends with `variables`."""
+
+    def shardings() -> Any:
+        *others, metrics = model._get_state_sharding_spec()
+        return *others, [*metrics, *(v.value.sharding for v in variables)]
+
+    return {"_get_state_sharding_spec": shardings}
+
+
 def mark_higher_as_better(metric: keras.metrics.Metric) -> None:
     """Tell `EarlyStopping(mode="auto")` and its like which way is better."""
     metric._direction = "up"
-
-
-def train_function_for(
-    model: keras.Model, step: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Return what Keras makes of `step`, and leave the model as it is."""
-    attributes = vars(model)
-    own = {
-        k: attributes[k] for k in ("train_step", "train_function") if k in attributes
-    }
-    attributes["train_step"] = step
-    try:
-        model.make_train_function(force=True)
-        return model.train_function
-    finally:
-        del attributes["train_step"]
-        attributes.update(own)

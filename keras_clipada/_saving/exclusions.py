@@ -17,7 +17,7 @@ from typing import Any
 
 import keras
 
-from keras_clipada._keras import callers, internals
+from keras_clipada._keras import internals, model_link
 from keras_clipada._types import Variable
 
 EXCLUSIONS_KEY = "exclude_from_weight_decay"
@@ -37,7 +37,7 @@ class Exclusions:
 
     def save(self, optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
         """Return the entry for the optimizer's config, if anything is excluded."""
-        weights = callers.weights_in_transit()
+        weights = model_link.weights_in_transit()
         own = internals.model_variables(optimizer)
         configs = []
         for number, group in enumerate(_groups(optimizer)):
@@ -57,7 +57,7 @@ class Exclusions:
 
     def load(self, optimizer: keras.optimizers.Optimizer, entry: Any) -> None:
         configs = [entry] if isinstance(entry, dict) else entry
-        weights = callers.weights_in_transit()
+        weights = model_link.weights_in_transit()
         pairs = zip(_groups(optimizer), configs, strict=False)
         for number, (group, config) in enumerate(pairs):
             in_model, found = config.get("in_model"), []

@@ -33,7 +33,12 @@ class Layout(NamedTuple):
         # Keras' files hold numbers only.
         store[_KEY] = np.frombuffer(json.dumps(self).encode(), "uint8")
 
-    def load(self, store: Any, load: Callable[[Mapping[str, Any]], None]) -> None:
+    def load(
+        self,
+        store: Any,
+        optimizer: keras.optimizers.Optimizer,
+        load: Callable[[Mapping[str, Any]], None],
+    ) -> None:
         """Call `load` with the variables in `store`, unless they mean something else.
 
         Files of plain Keras optimizers and of earlier releases have no note.
@@ -41,15 +46,45 @@ class Layout(NamedTuple):
         keys, saved = list(store.keys()), self
         if _KEY in keys:
             saved = Layout(*json.loads(np.asarray(store[_KEY]).tobytes()))
-        if saved.parts == self.parts:
+        if saved.parts != self.parts:
+            found = f"the state of {saved}"
+        elif _has_other_shapes(optimizer, store):
+            found = "its state for variables of other shapes"
+        else:
             load(StoreView(store, [key for key in keys if key != _KEY]))
             return
         warnings.warn(
             f"Skipping variable loading for the optimizer {self}, because the file has "
-            f"the state of {saved}. The model's weights are loaded, and the optimizer "
-            "stays as it was: a new one starts afresh.",
+            f"{found}. The model's weights are loaded, and the optimizer stays as it "
+            "was: a new one starts afresh.",
             stacklevel=2,
         )
+
+
+def needs_build(optimizer: keras.optimizers.Optimizer, store: Any) -> bool:
+    """Say whether the file has more state than the optimizer has made so far."""
+    return _count(store) > len(_numbered(optimizer))
+
+
+def variable_count(store: Any) -> int:
+    return len(set(store.keys()) - {_KEY})
+
+
+def _has_other_shapes(optimizer: keras.optimizers.Optimizer, store: Any) -> bool:
+    """Keras would fail half way through, for example after a change of head."""
+    variables = _numbered(optimizer)
+    return _count(store) == len(variables) and any(
+        store[str(i)].shape != tuple(v.shape) for i, v in enumerate(variables)
+    )
+
+
+def _numbered(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable]:
+    """Return the variables that a file has under the keys "0", "1" and so on."""
+    return getattr(optimizer, "inner_optimizer", optimizer).variables
+
+
+def _count(store: Any) -> int:
+    return sum(map(str.isdigit, store.keys()))
 
 
 def own_layout(

@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 
-from keras_clipada._keras import callers, internals
+from keras_clipada._keras import internals, model_link
 from keras_clipada._types import Variable
 
 # For each of the model's weights and, to serve without that model, for each of the
@@ -47,7 +47,7 @@ class RateMultipliers:
             return {}
         own = map(id, internals.model_variables(optimizer))
         known = self.by_id | dict(zip(own, self.values, strict=False))
-        weights = callers.weights_in_transit()
+        weights = model_link.weights_in_transit()
         config = {
             _BY_WEIGHT: [known.get(id(w), _factor(patterns, w)) for w in weights],
             _BY_POSITION: list(self.values),
@@ -57,7 +57,7 @@ class RateMultipliers:
     @classmethod
     def load(cls, config: dict[str, Any]) -> "RateMultipliers":
         """Take what `save` returned out of `config`."""
-        weights, saved = callers.weights_in_transit(), config.pop(_BY_WEIGHT, ())
+        weights, saved = model_link.weights_in_transit(), config.pop(_BY_WEIGHT, ())
         pairs = zip(map(id, weights), saved, strict=True)
         by_id = dict(pairs) if len(saved) == len(weights) else {}
         return cls(config.pop(_BY_POSITION, ()), by_id, is_loaded=True)

@@ -2,8 +2,9 @@
 
 Keras makes `iterations` and the rate, then come the `Counters`, and `clip_level` if it
 is a variable. At build, Keras makes the averages and the gradient sums, then come the
-clipper's state, the rule's, `variable_norms`, and `weight_decay` if it is a variable.
-Keras loads by position, so a new option may only append, and only when it is on.
+clipper's state, the rule's, `variable_norms`, `weight_decay` if it is a variable, and
+the `AverageMasters`. Keras loads by position, so a new option may only append, and only
+when it is on.
 
 The variables are held in plain classes, where Keras' trackers do not add them again.
 """
@@ -118,6 +119,37 @@ class RuleState:
             )
             for variable in variables
         ]
+
+
+class AverageMasters:
+    """A float32 copy of each moving average (EMA) that is in half precision.
+
+    The average itself must have its variable's type, since Keras swaps the two. Files
+    from before format 4 lack the copies, which then start from the averages.
+    """
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, Variable] = {}
+
+    @property
+    def variables(self) -> list[Variable]:
+        return list(self._by_id.values())
+
+    def add_to(self, optimizer: keras.optimizers.Optimizer) -> None:
+        for group in internals.groups(getattr(optimizer, "inner_optimizer", optimizer)):
+            for average in internals.averages(group):
+                if average is not None and dtype_of(average) in HALF_PRECISION:
+                    self._by_id[id(average)] = internals.add_wide(optimizer, average)
+
+    def of(self, average: Variable) -> Variable | None:
+        return self._by_id.get(id(average))
+
+
+def iterations(optimizer: keras.optimizers.Optimizer) -> Tensor:
+    """Return Keras' `iterations`: the whole windows of accumulation so far."""
+    batches = ops.read(internals.batch_count(optimizer))
+    steps = optimizer.gradient_accumulation_steps
+    return batches // steps if steps else batches
 
 
 def arithmetic_dtype(optimizer: keras.optimizers.Optimizer) -> str:

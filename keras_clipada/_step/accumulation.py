@@ -1,20 +1,16 @@
 """Gradient accumulation: in our own classes, and in the optimizer inside `Clipped`."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
 
 import keras
 
 from keras_clipada._backends import lists, ops
 from keras_clipada._backends.protocols.runner import Runner
-from keras_clipada._keras import internals
 from keras_clipada._step.inner import Inner
-from keras_clipada._step.parts import Accumulation
+from keras_clipada._step.parts import Accumulation, MakeUpdate
 from keras_clipada._types import Gradients, Tensor, Variable
-
-_Update: TypeAlias = Callable[[Gradients], None]
 
 
 @dataclass(frozen=True)
@@ -28,25 +24,30 @@ class OwnAccumulation(Accumulation):
     variables: Sequence[Variable]
     overwritten: Container[int]
 
-    def add(self, batch: Gradients, update: _Update) -> None:
+    def add(self, batch: Gradients, update: MakeUpdate) -> None:
         lists.add_share(self.sums, batch, self.steps)
         is_last = _is_last(self.batch_count, self.steps)
         self.runner.when(is_last, partial(self._close, batch, update))
 
-    def _close(self, last: Gradients, update: _Update) -> None:
+    def _close(self, last: Gradients, update: MakeUpdate) -> None:
         means: Gradients = [ops.read(total) for total in self.sums]
         update = partial(self._update_and_constrain, last, update)
         _hand_on(means, last, self.overwritten, self.runner, update)
         lists.clear(self.sums)
 
     def _update_and_constrain(
-        self, last: Gradients, update: _Update, means: Gradients
+        self,
+        last: Gradients,
+        update: MakeUpdate,
+        means: Gradients,
+        only_if: Mapping[int, Tensor],
     ) -> None:
-        update(means)
+        update(means, only_if)
         # Keras constrains only the variables that have a gradient in this batch.
-        for variable, g, mean in zip(self.variables, last, means, strict=True):
-            if g is None and mean is not None and variable.constraint:
-                ops.assign(variable, variable.constraint(ops.read(variable)))
+        for index, variable in enumerate(self.variables):
+            if last[index] is None and means[index] is not None and variable.constraint:
+                constrained = variable.constraint(ops.read(variable))
+                lists.assign_if(only_if.get(index, True), [(variable, constrained)])
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,13 @@ class InnerAccumulation(Accumulation):
 
     inner: Inner
 
-    def add(self, batch: Gradients, update: _Update) -> None:
+    def add(self, batch: Gradients, update: MakeUpdate) -> None:
         inner = self.inner
         is_last = _is_last(inner.batch_count(), inner.steps)
         inner.runner.when(~is_last, partial(inner.apply, batch))
         inner.runner.when(is_last, partial(self._close, batch, update))
 
-    def _close(self, last: Gradients, update: _Update) -> None:
+    def _close(self, last: Gradients, update: MakeUpdate) -> None:
         inner, sums = self.inner, self.inner.gradient_sums()
         means: Gradients = [self._mean(i, sums[i], g) for i, g in enumerate(last)]
         lists.clear(sums)
@@ -83,13 +84,6 @@ class InnerAccumulation(Accumulation):
         return earlier / steps + last / steps
 
 
-def iterations(optimizer: keras.optimizers.Optimizer) -> Tensor:
-    """Return Keras' `iterations`: the whole windows of accumulation so far."""
-    batches = ops.read(internals.batch_count(optimizer))
-    steps = optimizer.gradient_accumulation_steps
-    return batches // steps if steps else batches
-
-
 def _is_last(batch_count: Variable, steps: int) -> Tensor:
     return (ops.read(batch_count) + 1) % steps == 0
 
@@ -99,12 +93,12 @@ def _hand_on(
     last: Gradients,
     overwritten: Container[int],
     runner: Runner,
-    update: _Update,
+    update: MakeUpdate,
 ) -> None:
     """Call `update` with None for each variable that had no gradient in the window.
 
-    If it has none in the `last` batch, only its mean can tell. A compiled step cannot
-    have a branch for each of these, so there it is all of them or none.
+    If it has none in the `last` batch, only its mean can tell. A compiled step learns
+    that too late to pass None, and gives the update a condition for each.
     """
     unsure = {
         i: ops.any(mean != 0)
@@ -112,13 +106,15 @@ def _hand_on(
         if g is None and mean is not None and i not in overwritten
     }
     if not unsure:
-        return update(_present(means, last))
+        return update(_present(means, last), {})
     had_some = ops.stack(list(unsure.values()))
     if ops.is_concrete(had_some):
         answers = zip(unsure, keras.ops.convert_to_numpy(had_some), strict=True)
-        return update(_present(means, last, {i for i, answer in answers if answer}))
-    runner.when(ops.any(had_some), partial(update, _present(means, last, unsure)))
-    runner.when(~ops.any(had_some), partial(update, _present(means, last)))
+        return update(_present(means, last, {i for i, answer in answers if answer}), {})
+    runner.when(
+        ops.any(had_some), partial(update, _present(means, last, unsure), unsure)
+    )
+    runner.when(~ops.any(had_some), partial(update, _present(means, last), {}))
 
 
 def _present(means: Gradients, last: Gradients, also: Container[int] = ()) -> Gradients:

@@ -1,66 +1,91 @@
-"""Which of a `LossScaleOptimizer`'s dropped batches count as skipped updates."""
+"""The batches that a `LossScaleOptimizer` drops, and what they do to its scale."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from keras_clipada._backends import lists, ops
+from keras_clipada._backends.protocols.runner import Runner
 from keras_clipada._keras.loss_scale import LossScaleOptimizer
 from keras_clipada._step.statistics import Statistics
 from keras_clipada._types import Tensor
 
+# With the scaled norm this low, a gradient must be 4,000 times as large to overflow.
+_LOW_NORM = 16.0
+# After this many drops in a row, the gradients may well have grown that much.
+_LONG_RUN = 24
+# At this scale, only an entry of 7e10 overflows.
+_SPENT = 2.0**-20
+_SMALLEST = 2.0**-100
+
 
 class Before(NamedTuple):
-    """What `LossScale.undo_drop` needs from before the step."""
-
     scale: Tensor
     steps_at_scale: Tensor
     skip_run: Tensor
+    batches: Tensor
+    updates: Tensor
 
 
 @dataclass(frozen=True)
 class LossScale:
-    """The wrapper finds its scale by halving it until float16 stops overflowing.
+    """The wrapper halves its scale at each batch whose gradient is not finite.
 
-    Those drops are not skips. A drop is one if the scale cannot be its cause: either
-    the scale no longer enlarges the gradient, or the loss itself was not finite. Only
-    `NonFiniteGuard` sees the loss.
+    That finds the scale at which float16 does not overflow, and those drops are not
+    skips. But NaN in the data would take the scale to 0. So where it is low enough
+    already, it is held and the drop is a skip. Where it has sunk too far, it is raised.
     """
 
     wrapper: LossScaleOptimizer
     statistics: Statistics
+    runner: Runner
 
-    @property
-    def floor(self) -> float:
-        return min(1.0, float(self.wrapper.initial_scale))
-
-    def note_drop(self) -> None:
-        self.statistics.skips.note_drop(
-            ops.read(self.wrapper.dynamic_scale) <= self.floor
-        )
-
+    @ops.entry_point
     def before(self) -> Before:
-        kept = self.wrapper.dynamic_scale, self.wrapper.step_counter
-        return Before(*map(ops.read_copy, (*kept, self.statistics.counters.skip_run)))
+        wrapper, kept = self.wrapper, self.statistics.counters
+        counts = kept.skip_run, self.statistics.batch_count, kept.updates
+        if wrapper.built:
+            own = map(ops.read_copy, (wrapper.dynamic_scale, wrapper.step_counter))
+            return Before(*own, *map(ops.read_copy, counts))
+        scale = ops.cast(float(wrapper.initial_scale), "float32")
+        return Before(scale, ops.cast(0, "int32"), *map(ops.read_copy, counts))
 
-    def undo_drop(self, before: Before, is_batch_bad: Tensor) -> None:
-        """Put the scale back, unless a lower one could have helped."""
-        wrapper = self.wrapper
-        scale = ops.read(wrapper.dynamic_scale)
-        was_dropped = scale < before.scale
-        is_undone = is_batch_bad | (was_dropped & (before.scale <= self.floor))
-        self.statistics.skips.count_drop(was_dropped & is_batch_bad, before.skip_run)
+    @ops.entry_point
+    def after(self, before: Before) -> None:
+        self.runner.on_each_device(self._settle, before)
+
+    def excuse(self, before: Before, is_batch_bad: Tensor) -> None:
+        """Count a drop and hold the scale, if the loss shows the batch to be bad."""
+        is_at_fault = self._was_dropped(before) & is_batch_bad
+        self.statistics.skips.count_drop(is_at_fault, before.skip_run)
+        self._hold(before, is_at_fault)
+
+    def _settle(self, before: Before) -> None:
+        was_dropped = self._was_dropped(before)
+        # That of the last update. It is 0 before the first, and after an underflow.
+        norm = ops.read(self.statistics.counters.grad_norm)
+        if ops.peek(was_dropped) is not False:
+            is_low = (norm > 0) & (before.scale * norm <= _LOW_NORM)
+            is_held = self._hold(before, was_dropped & is_low)
+            is_counted = is_held | (before.scale <= _SPENT)
+            self.statistics.skips.note_drop(was_dropped, is_counted)
+
+        scale = ops.read(self.wrapper.dynamic_scale)
+        may_have_sunk = ((norm > 0) & (scale < 1)) | (scale <= _SPENT)
+        may_have_sunk |= abs(before.skip_run) >= _LONG_RUN
+        was_applied = ops.read(self.statistics.counters.updates) > before.updates
+        safe = _LOW_NORM / ops.maximum(norm, _LOW_NORM / self.wrapper.initial_scale)
+        least = ops.where(was_applied & may_have_sunk, safe, _SMALLEST)
+        ops.assign(self.wrapper.dynamic_scale, ops.maximum(scale, least))
+
+    def _hold(self, before: Before, is_wanted: Tensor) -> Tensor:
+        """Undo the wrapper's halving, unless the run is long. Say whether it did."""
+        is_held = is_wanted & (abs(before.skip_run) < _LONG_RUN)
         old = [
-            (wrapper.dynamic_scale, before.scale),
-            (wrapper.step_counter, before.steps_at_scale),
+            (self.wrapper.dynamic_scale, before.scale),
+            (self.wrapper.step_counter, before.steps_at_scale),
         ]
-        lists.assign_if(is_undone, old)
+        lists.assign_if(is_held, old)
+        return is_held
 
-    def restart_if_spent(self) -> None:
-        """Let the wrapper search again, if skips have taken its scale to the floor."""
-        wrapper = self.wrapper
-        if not wrapper.built:
-            return
-        scale = wrapper.dynamic_scale.numpy()
-        is_skipping = self.statistics.skips.fetch_run().skipped > 0
-        if scale < self.floor or (scale == self.floor and is_skipping):
-            wrapper.dynamic_scale.assign(float(wrapper.initial_scale))
+    def _was_dropped(self, before: Before) -> Tensor:
+        return ops.read(self.statistics.batch_count) == before.batches

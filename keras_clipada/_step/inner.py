@@ -1,18 +1,21 @@
 """Another Keras optimizer as the updater."""
 
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 
 import keras
 
 from keras_clipada._backends import lists, ops
-from keras_clipada._backends.protocols.runner import Runner
+from keras_clipada._backends.protocols.runner import Action, Runner
 from keras_clipada._clipping.norms import GradientNorms
 from keras_clipada._clipping.rule_traits import RuleTraits, SgdStep
 from keras_clipada._clipping.scaling import Scaling
-from keras_clipada._keras import internals
+from keras_clipada._keras import internals, stages
 from keras_clipada._keras.internals import dtype_of
+from keras_clipada._saving.variables import AverageMasters
+from keras_clipada._step import averages
 from keras_clipada._step.parts import Update, Updater
 from keras_clipada._types import Gradients, StepScalars, Tensor, Variable
 
@@ -40,6 +43,7 @@ class Inner:
     optimizer: keras.optimizers.Optimizer
     runner: Runner
     overwritten: Container[int]
+    average_masters: AverageMasters
 
     @cached_property
     def variables(self) -> list[Variable]:
@@ -74,7 +78,12 @@ class Inner:
         }
         return [sums[id(variable)] for variable in self.variables]
 
-    def apply(self, gradients: Gradients, times: int = 1) -> None:
+    def apply(
+        self,
+        gradients: Gradients,
+        times: int = 1,
+        only_if: Mapping[int, Tensor] | None = None,
+    ) -> None:
         """Hand on `times` the unscaled `gradients`, as a training loop would."""
         factor = times * (self.optimizer.loss_scale_factor or 1)
         values = [None if g is None else ops.split_rows(g)[0] for g in gradients]
@@ -88,7 +97,25 @@ class Inner:
             None if g is None or x is None else ops.with_values(g, x)
             for g, x in zip(gradients, values, strict=True)
         ]
-        self.runner.apply_inner(self.optimizer, ready, self.variables)
+        with ExitStack() as stack:
+            for group in self.groups:
+                if self.average_masters.variables and group.use_ema:
+                    advance = partial(self._advance_averages, group)
+                    stack.enter_context(stages.averaging_with(group, advance))
+                if only_if:
+                    run = partial(self._run_if_present, only_if)
+                    stack.enter_context(stages.moving_through(group, run))
+            self.runner.apply_inner(self.optimizer, ready, self.variables)
+
+    def _advance_averages(self, group: keras.optimizers.Optimizer) -> None:
+        values = list(map(ops.read, internals.model_variables(group)))
+        averages.advance(group, self.average_masters, values)
+
+    def _run_if_present(
+        self, only_if: Mapping[int, Tensor], variable: Variable, action: Action
+    ) -> None:
+        position = internals.index(self.optimizer, variable)
+        self.runner.when(only_if.get(position, True), action)
 
 
 @dataclass(frozen=True)
@@ -138,7 +165,7 @@ class InnerUpdater(Updater):
         if inner.steps > 1:
             # The window's sums are empty now: the last batch stands for them all.
             inner.count_batches(inner.steps - 1)
-        inner.apply(clipped, times=inner.steps)
+        inner.apply(clipped, inner.steps, measured.only_if)
 
 
 def _top_rate(sgds: list[keras.optimizers.SGD]) -> Tensor:

@@ -41,16 +41,16 @@ class Skips(NamedTuple):
         run = (ops.maximum(ops.read(kept.skip_run), 0) + 1) * count
         self._write(count, run, outcome.is_nonfinite)
 
-    def note_drop(self, is_counted: Tensor) -> None:
-        """Note a batch that a `LossScaleOptimizer` dropped.
+    def note_drop(self, was_dropped: Tensor, is_counted: Tensor) -> None:
+        """Note the last batch, if a `LossScaleOptimizer` dropped it.
 
         One that is counted brings in the uncounted drops that led up to it.
         """
-        run = ops.read(self.counters.skip_run)
+        run, is_counted = ops.read(self.counters.skip_run), was_dropped & is_counted
         waiting = ops.maximum(-run, 0) + 1
         self._write(
             ops.where(is_counted, waiting, 0),
-            ops.where(is_counted, abs(run) + 1, -waiting),
+            ops.where(is_counted, abs(run) + 1, ops.where(was_dropped, -waiting, run)),
             is_counted,
         )
 

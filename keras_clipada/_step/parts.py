@@ -1,13 +1,16 @@
 """What an optimizer gives the step, anew for each batch."""
 
-from collections.abc import Callable, Container, Hashable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
 from keras_clipada._backends.protocols.runner import Action
 from keras_clipada._clipping.norms import GradientNorms
 from keras_clipada._clipping.rule_traits import RuleTraits
 from keras_clipada._clipping.scaling import Scaling
 from keras_clipada._types import Gradients, StepScalars, Tensor
+
+# Makes an update from gradients, and the `only_if` of their `GradientNorms`.
+MakeUpdate: TypeAlias = Callable[[Gradients, Mapping[int, Tensor]], None]
 
 
 class Update(NamedTuple):
@@ -53,7 +56,7 @@ class Updater(Protocol):
 class Accumulation(Protocol):
     """Gathers the gradients of a window of batches."""
 
-    def add(self, batch: Gradients, update: Callable[[Gradients], None]) -> None:
+    def add(self, batch: Gradients, update: MakeUpdate) -> None:
         """Add a batch. If that fills the window, call `update` with its mean."""
 
 

@@ -11,7 +11,7 @@ from keras_clipada._clipping.scaling import NoScaling, Scaling
 from keras_clipada._saving.variables import RuleState
 from keras_clipada._step.rule import Coefficients, Rule
 from keras_clipada._step.weights import Weights
-from keras_clipada._types import Gradients, Tensor, Variable
+from keras_clipada._types import Tensor, Variable
 
 
 @dataclass
@@ -50,7 +50,9 @@ class RuleUpdate:
         self._done = done
         self._current: Shared | None = None
 
-    def prepare(self, values: Gradients, scaling: Scaling, rate: Tensor) -> Shared:
+    def prepare(
+        self, measured: GradientNorms, scaling: Scaling, rate: Tensor
+    ) -> Shared:
         rule, state = self.rule, self.state
         now = rule.coefficients(ops.cast(self._done(), state.dtype), rate, scaling.gain)
         if state.shared_s is None:
@@ -59,8 +61,9 @@ class RuleUpdate:
         if rule.accumulator_mode == "global":
             change = rule.accumulator_change(s, ops.sum(scaling.squares), now)
         else:
-            present = ops.cast([float(g is not None) for g in values], state.dtype)
-            change = rule.accumulator_change(s, scaling.squares, now) * present
+            change = (
+                rule.accumulator_change(s, scaling.squares, now) * measured.presence()
+            )
         after = s + change
         step_factor = rule.divide(now.correction, s, after, now)
         return Shared(now, step_factor, after)
@@ -116,10 +119,9 @@ class RuleUpdate:
             for x in (ops.split_rows(gradient)[0], rate)
         )
         values = [c if i == index else None for i in range(len(self.state.slots))]
-        unclipped = NoScaling(
-            GradientNorms(values, dtype).whole, ops.cast(math.inf, dtype)
-        )
-        shared = self.prepare(values, unclipped, rate)
+        measured = GradientNorms(values, dtype)
+        unclipped = NoScaling(measured.whole, ops.cast(math.inf, dtype))
+        shared = self.prepare(measured, unclipped, rate)
         with self.updating(shared):
             self.move(index, ops.with_values(gradient, c), rate)
         self.finish(shared)

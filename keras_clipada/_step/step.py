@@ -1,6 +1,6 @@
 """One step, from the gradients of a batch to the new weights."""
 
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -52,7 +52,7 @@ class Step:
             self._update, parts.updater, scalars, self.runner.assumes_no_overflow
         )
         if parts.accumulation is None:
-            update(batch)
+            update(batch, {})
         else:
             parts.accumulation.add(batch, update)
         parts.updater.end_batch()
@@ -63,11 +63,12 @@ class Step:
         scalars: StepScalars,
         assume_no_overflow: bool,
         gradients: Gradients,
+        only_if: Mapping[int, Tensor],
     ) -> None:
         state = self.clipper_state
 
         # Decide. Nothing is written here, so it can be done twice.
-        measured = self._measure(gradients, assume_no_overflow)
+        measured = self._measure(gradients, only_if, assume_no_overflow)
         clipper = self._clipper_at(scalars.level)
         traits = updater.traits(scalars) if clipper.needs_traits else RuleTraits()
         plan = clipper.plan(measured, state.read(), traits)
@@ -78,7 +79,7 @@ class Step:
         for_host = [*outcome.for_host(), *plan.scaling.for_host, *update.for_host]
         with self.runner.read_ahead([*assumed, *for_host]):
             if assume_no_overflow and not all(map(ops.peek, assumed)):
-                return self._update(updater, scalars, False, gradients)
+                return self._update(updater, scalars, False, gradients, only_if)
 
             # Write. The note comes first: a norm cached in a branch could not leave it.
             self.statistics.note(outcome, measured, plan)
@@ -88,11 +89,18 @@ class Step:
                 # Unless the level sees the norm, a lasting rise is skipped for ever.
                 state.store(plan.state_after_spike(), only_if=outcome.is_spike)
 
-    def _measure(self, gradients: Gradients, assume_no_overflow: bool) -> GradientNorms:
+    def _measure(
+        self,
+        gradients: Gradients,
+        only_if: Mapping[int, Tensor],
+        assume_no_overflow: bool,
+    ) -> GradientNorms:
         dtype, by_unit = self.clipper_state.dtype, self.clip_config.mode == "unit"
         count = ops.read(self.statistics.counters.updates)
         shrink = None if assume_no_overflow else shrink_factor(count, dtype)
-        return GradientNorms(gradients, dtype, self.overwritten, by_unit, shrink)
+        return GradientNorms(
+            gradients, dtype, self.overwritten, by_unit, shrink, only_if
+        )
 
     def _remember(self, measured: GradientNorms, plan: Plan) -> None:
         """In a branch, these cost a small model on JAX less than selecting would."""

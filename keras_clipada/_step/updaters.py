@@ -15,6 +15,7 @@ from keras_clipada._clipping.norms import GradientNorms
 from keras_clipada._clipping.rule_traits import RuleTraits, SgdStep
 from keras_clipada._clipping.scaling import Scaling
 from keras_clipada._keras import internals
+from keras_clipada._saving.variables import AverageMasters
 from keras_clipada._step.averages import average_weights
 from keras_clipada._step.parts import Update, Updater
 from keras_clipada._step.rule_update import RuleUpdate, Shared
@@ -46,6 +47,7 @@ class RuleUpdater(Updater):
 
     optimizer: keras.optimizers.Optimizer
     rule_update: RuleUpdate
+    average_masters: AverageMasters
     decay: Decay
     multipliers: Sequence[float]
     runner: Runner
@@ -72,7 +74,7 @@ class RuleUpdater(Updater):
     ) -> Update:
         rule_update, rate = self.rule_update, ops.cast(scalars.rate, measured.dtype)
         shrinkage = self.decay.shrinkage(scalars, rate, measured.dtype)
-        shared = rule_update.prepare(measured.values, scaling, rate)
+        shared = rule_update.prepare(measured, scaling, rate)
         moves = self._moves(_Prepared(measured, scaling, shared, rate, shrinkage))
         square = None
         if not self.clips or rule_update.rule.accumulator_mode is not None:
@@ -85,7 +87,8 @@ class RuleUpdater(Updater):
 
     def end_batch(self) -> None:
         if self.optimizer.use_ema:
-            average_weights(self.optimizer, self.runner)
+            weights, masters = self.rule_update.weights, self.average_masters
+            average_weights(self.optimizer, weights, masters, self.runner)
 
     def _moves(self, prepared: _Prepared) -> list[Action]:
         count = len(self.multipliers)
@@ -95,21 +98,26 @@ class RuleUpdater(Updater):
         return [partial(self._move, prepared, part) for part in parts]
 
     def _move(self, prepared: _Prepared, part: range) -> None:
-        measured, scaling, shared, rate, shrinkage = prepared
-        weights = self.rule_update.weights
+        measured, scaling, shared, _, _ = prepared
         chosen = [g if i in part else None for i, g in enumerate(measured.values)]
         pairs = zip(measured.gradients, scaling.apply(chosen), strict=True)
         with self.rule_update.updating(shared):
             for index, (gradient, c) in enumerate(pairs):
                 if gradient is None or c is None:
                     continue
-                multiplier = self.multipliers[index]
-                if self.decay.applies[index]:
-                    weights.shrink(index, _times(shrinkage, multiplier))
                 clipped = ops.with_values(gradient, c)
-                self.optimizer.update_step(
-                    clipped, weights.variables[index], _times(rate, multiplier)
-                )
+                if index in measured.only_if:
+                    move = partial(self._move_one, prepared, index, clipped)
+                    self.runner.when(measured.only_if[index], move)
+                else:
+                    self._move_one(prepared, index, clipped)
+
+    def _move_one(self, prepared: _Prepared, index: int, clipped: Tensor) -> None:
+        weights, multiplier = self.rule_update.weights, self.multipliers[index]
+        if self.decay.applies[index]:
+            weights.shrink(index, _times(prepared.shrinkage, multiplier))
+        rate = _times(prepared.rate, multiplier)
+        self.optimizer.update_step(clipped, weights.variables[index], rate)
 
 
 class FusedUpdater(RuleUpdater):
@@ -149,6 +157,7 @@ def choose_updater(
     rule_update: RuleUpdate,
     runner: Runner,
     *,
+    average_masters: AverageMasters,
     multipliers: Sequence[float],
     clips: bool,
     is_overridden: bool,
@@ -165,7 +174,15 @@ def choose_updater(
     decay = Decay(strength, applies)
     cls = RuleUpdater if is_overridden or ops.fused_kernel is None else FusedUpdater
     return cls(
-        optimizer, rule_update, decay, multipliers, runner, clips, sparse, is_overridden
+        optimizer,
+        rule_update,
+        average_masters,
+        decay,
+        multipliers,
+        runner,
+        clips,
+        sparse,
+        is_overridden,
     )
 
 

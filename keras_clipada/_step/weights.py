@@ -1,4 +1,4 @@
-"""Snapshot, moving and decaying the model's variables."""
+"""Reading, moving and decaying the model's variables."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,22 +34,29 @@ class Weights:
 
     def read(self, index: int) -> Tensor:
         variable, master = self.variables[index], self.state.slots[index].master
-        x = ops.cast(ops.read(variable), self.state.dtype)
-        if master is None:
-            return x
-        # The copy is stale where something else has written to the variable.
-        copy = ops.read(master)
-        is_current = ops.cast(copy, dtype_of(variable)) == ops.read(variable)
-        return ops.where(is_current, ops.cast(copy, self.state.dtype), x)
+        return read_through(variable, master, self.state.dtype)
+
+    def write(self, index: int, x: Tensor) -> None:
+        if (master := self.state.slots[index].master) is not None:
+            ops.assign(master, x)
+        ops.assign(self.variables[index], x)
 
     def move(self, index: int, step: Tensor, rows: Tensor | None = None) -> None:
-        variable, master = self.variables[index], self.state.slots[index].master
-        if master is None:
-            ops.add(variable, step, rows)
+        if self.state.slots[index].master is None:
+            ops.add(self.variables[index], step, rows)
         else:
-            x = self.read(index) + step
-            ops.assign(master, x)
-            ops.assign(variable, x)
+            self.write(index, self.read(index) + step)
 
     def shrink(self, index: int, share: Tensor) -> None:
         self.move(index, self.read(index) * -share)
+
+
+def read_through(variable: Variable, master: Variable | None, dtype: str) -> Tensor:
+    """Return a variable's value, as exactly as any float32 copy of it has that."""
+    x = ops.cast(ops.read(variable), dtype)
+    if master is None:
+        return x
+    # The copy is stale where something else has written to the variable.
+    copy = ops.read(master)
+    is_current = ops.cast(copy, dtype_of(variable)) == ops.read(variable)
+    return ops.where(is_current, ops.cast(copy, dtype), x)

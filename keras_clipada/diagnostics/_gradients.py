@@ -3,14 +3,15 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_clipada._backends import models, ops
-from keras_clipada._keras import internals
+from keras_clipada._keras import internals, model_internals
 from keras_clipada._types import Tensor
 from keras_clipada.diagnostics._minibatches import Source
 
@@ -24,7 +25,9 @@ def noise_norms(
     )
 
     with measuring(model, source):
-        gradient_of = models.gradient_function(model)
+        gradient_of = partial(
+            _unscaled, models.gradient_function(model), lower_scales(model)
+        )
         full: list[Any] = [0.0] * len(model.trainable_variables)
         rows = 0
         for batch in source.everything():
@@ -42,6 +45,26 @@ def noise_norms(
     if len(norms) < samples:
         progress.update(len(source) + samples)
     return norms, full_norm
+
+
+def lower_scales(model: keras.Model) -> list[float]:
+    """Return the loss scales to try, in turn, for a gradient that is not finite.
+
+    In float16 a sound gradient can overflow, and `fit` lowers its scale as well.
+    """
+    dtypes = {layer.compute_dtype for layer in model_internals.layers(model)}
+    return [2.0**-8, 2.0**-16, 2.0**-24] if "float16" in dtypes else []
+
+
+def _unscaled(
+    gradient_of: Callable[..., list[Tensor]], scales: list[float], *batch: Any
+) -> list[Tensor]:
+    gradients = gradient_of(*batch)
+    for scale in scales:
+        if math.isfinite(sum(float(ops.sum_of_squares(g)) for g in gradients)):
+            break
+        gradients = [g / scale for g in gradient_of(*batch, scale=scale)]
+    return gradients
 
 
 def check_compiled(model: keras.Model) -> None:

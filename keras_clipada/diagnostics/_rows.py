@@ -10,6 +10,7 @@ import numpy as np
 from keras_clipada._backends import models
 from keras_clipada._clipping.norms import SHRINK
 from keras_clipada._keras import internals
+from keras_clipada.diagnostics._gradients import lower_scales
 from keras_clipada.diagnostics._minibatches import Batch
 
 # The rows that are worked on together have at most this many entries of gradients.
@@ -32,16 +33,21 @@ def row_norms(model: keras.Model, batches: Iterator[Batch]) -> Iterator[RowNorms
     # A power of two divides the usual batch sizes, so few shapes are compiled.
     together = 2 ** int(math.log2(max(_MOST_ENTRIES / entries, 1)))
     is_gradient = [not internals.is_overwritten(v) for v in variables]
-    row_squares = models.row_squares(model)
+    row_squares, scales = models.row_squares(model), lower_scales(model)
 
-    def squares_of(rows: Batch, factor: float = 1.0) -> np.ndarray:
-        squares = keras.ops.convert_to_numpy(row_squares(tuple(rows), factor))
-        return np.where(is_gradient, squares, 0).astype("float64") / factor**2
+    def squares_of(rows: Batch, scale: float = 1.0, factor: float = 1.0) -> np.ndarray:
+        squares = keras.ops.convert_to_numpy(row_squares(tuple(rows), scale, factor))
+        return np.where(is_gradient, squares, 0).astype(float) / (scale * factor) ** 2
 
     def without_overflow(rows: Batch) -> np.ndarray:
         squares = squares_of(rows)
+        for scale in scales:
+            if not (is_finite := np.isfinite(squares)).all():
+                squares = np.where(is_finite, squares, squares_of(rows, scale))
         if (is_over := np.isinf(squares)).any():
-            return np.where(is_over, squares_of(rows, SHRINK["float32"]), squares)
+            return np.where(
+                is_over, squares_of(rows, factor=SHRINK["float32"]), squares
+            )
         return squares
 
     first = 0

@@ -1,45 +1,39 @@
-"""A callback that keeps a non-finite batch from leaving a trace in the model."""
+"""A callback that keeps a non-finite batch out of the logs, and stops a lost run."""
 
 import math
 import warnings
+from functools import partial
 from typing import Any
 
 import keras
 
 from keras_clipada import _checks
-from keras_clipada._backends import models
-from keras_clipada._keras import internals
-from keras_clipada._step.dropped_batches import LossScale
+from keras_clipada._backends import fit
+from keras_clipada._keras import model_internals, model_link
 from keras_clipada._step.packed_counters import SkipRun
 from keras_clipada.diagnostics._undo import Undo
-from keras_clipada.optimizers.base import (
-    ClipadaOptimizer,
-    inner_name,
-    mark_guarded,
-    statistics_of,
-)
+from keras_clipada.optimizers.base import ClipadaOptimizer, statistics_of
 
 
-class NonFiniteGuard(keras.callbacks.Callback):
-    """Undoes what a non-finite batch did outside the optimizer.
+class NonFiniteGuard(model_link.LinkedCallback):
+    """Undoes all that a non-finite batch did, and stops a run that has only those.
 
-    The optimizer skips such a batch, which protects the trainable weights. With this
-    callback, a batch that makes the loss or a layer's state non-finite also leaves
-    these as they were:
+    The optimizer skips such a batch, and keeps NaN out of the layers' state. With this
+    callback, a skipped batch whose loss is not finite also leaves these as they were:
 
-    - the layers' state, such as the moving statistics of `BatchNormalization`;
     - the loss and the metrics, which are then those of the other batches;
-    - under `mixed_float16`, the loss scale. The batch counts in `skipped_steps`, and
-      nothing takes the scale below 1.
+    - the state of every layer;
+    - under `mixed_float16`, the loss scale. The batch counts in `skipped_steps`.
+
+    A batch whose gradient is finite is kept as it would be without the callback, even
+    if its loss is not. A warning at the end counts those.
 
     It works inside the compiled train step, so with `steps_per_execution` only the bad
-    batch is undone. The model's optimizer must come from keras_clipada. List it
-    before callbacks that watch the training loss: it reports an epoch with no good
-    batch as NaN.
+    batch is undone. The model's optimizer must come from keras_clipada.
 
     Args:
         patience: After this many skipped updates in a row, training stops with a
-            warning.
+            warning. A backup of `BackupAndRestore` is then kept.
 
     Examples:
         >>> import keras, numpy as np, warnings
@@ -49,8 +43,8 @@ class NonFiniteGuard(keras.callbacks.Callback):
         >>> model.compile(ClipAdam(), "mse")
         >>> x = np.array([[1.0], [2.0], [np.nan], [4.0]])
         >>> with warnings.catch_warnings(action="ignore"):
-        ...     _ = model.fit(x, np.ones(4), 2, callbacks=[NonFiniteGuard()], verbose=0)
-        >>> all(np.isfinite(weight).all() for weight in model.get_weights())
+        ...     run = model.fit(x, np.ones(4), 2, verbose=0, callbacks=NonFiniteGuard())
+        >>> bool(np.isfinite(run.history["loss"][0]))
         True
     """
 
@@ -63,23 +57,27 @@ class NonFiniteGuard(keras.callbacks.Callback):
         # On JAX, each reading of `self.model` would copy the state into its variables.
         self._guarded = model = self.model
         self._batches_to_check = self._patience
-        for optimizer in _optimizers(model):
-            mark_guarded(optimizer)
-        for scale in _scales(model):
-            scale.restart_if_spent()
+        _optimizers(model)
+        if undo := getattr(model.train_function, "undo", None):
+            undo.kept.assign(0)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         model = self._guarded
         plain = model.train_function
-        # Kept with Keras' function, it is compiled once, and `compile` discards both.
+        if hasattr(plain, "is_lent"):
+            return  # By another guard.
+        # Kept with the model's function, it is compiled once, and discarded with that.
         if not hasattr(plain, "guarded"):
-            plain.guarded = models.watched(model, Undo(model, _scales(model)))
+            plain.undo = Undo(model, _optimizers(model))
+            remake = partial(_watched, plain.undo)
+            plain.guarded = model_link.another_train_function(model, remake)
 
         def once(*arguments: Any) -> Any:
             # So the model is as it was, however `fit` ends.
             model.train_function = plain
             return plain.guarded(*arguments)
 
+        vars(once)["is_lent"] = True
         model.train_function = once
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -93,10 +91,11 @@ class NonFiniteGuard(keras.callbacks.Callback):
         self._batches_to_check = self._patience - max(
             r.skipped + r.uncounted for r in runs
         )
-        if skipped >= self._patience:
+        if skipped >= self._patience and not model.stop_training:
             model.stop_training = True
-            for scale in _scales(model):
-                scale.restart_if_spent()
+            for callback in self._others:
+                if isinstance(callback, keras.callbacks.BackupAndRestore):
+                    _keep_backup(callback)
             warnings.warn(
                 f"NonFiniteGuard stopped the training: {skipped} updates in a row "
                 "were skipped. The weights are those from before. Look for the cause "
@@ -113,6 +112,28 @@ class NonFiniteGuard(keras.callbacks.Callback):
         if losses and not any(losses) and any(r.skipped for r in _skip_runs(model)):
             logs.update(dict.fromkeys(names, math.nan))
 
+    def on_train_end(self, logs: Any = None) -> None:
+        undo = getattr(self.model.train_function, "undo", None)
+        if undo and (kept := int(undo.kept.numpy())):
+            undo.kept.assign(0)
+            warnings.warn(
+                f"NonFiniteGuard kept {kept} batch(es) whose loss was NaN or infinite, "
+                "because their gradients were finite. They have trained the model, and "
+                "are in the logged loss. Look for NaN targets under a loss such as "
+                "'mae', or for a term such as y * log(y) at y = 0.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+def _watched(undo: Undo, model: keras.Model) -> model_link.TrainFunction:
+    return fit.watched(model, undo)
+
+
+def _keep_backup(callback: keras.callbacks.BackupAndRestore) -> None:
+    """It takes any end of `fit` for a success. Have it miss this one."""
+    callback.on_train_end = lambda logs=None: delattr(callback, "on_train_end")
+
 
 def _skip_runs(model: keras.Model) -> list[SkipRun]:
     return [statistics_of(o).skips.fetch_run() for o in _optimizers(model)]
@@ -120,22 +141,15 @@ def _skip_runs(model: keras.Model) -> list[SkipRun]:
 
 def _optimizers(model: keras.Model) -> list[ClipadaOptimizer]:
     """Return those of ours that the model holds: a GAN has two."""
-    held = internals.with_nested(model)
+    held = model_internals.optimizers(model)
     ours = [o for o in held if isinstance(o, ClipadaOptimizer) and o.skip_nonfinite]
-    if not ours:
-        raise ValueError(
-            "NonFiniteGuard needs an optimizer from keras_clipada that has "
-            "`skip_nonfinite=True`, such as `Clipped(your_optimizer)`, or the weights "
-            f"themselves would become NaN. Received: {inner_name(model.optimizer)}"
-        )
-    return ours
-
-
-def _scales(model: keras.Model) -> list[LossScale]:
-    ours = _optimizers(model)
-    return [
-        LossScale(wrapper, statistics_of(wrapper.inner_optimizer))
-        for wrapper in internals.with_nested(model)
-        if isinstance(wrapper, keras.optimizers.LossScaleOptimizer)
-        and wrapper.inner_optimizer in ours
-    ]
+    if ours:
+        return ours
+    names = [type(each).__name__ for each in held]
+    # `compile` adds these two by itself.
+    chosen = [name for name in names if name not in ("RMSprop", "LossScaleOptimizer")]
+    raise ValueError(
+        "NonFiniteGuard needs an optimizer from keras_clipada that has "
+        "`skip_nonfinite=True`, such as `Clipped(your_optimizer)`, or the weights "
+        f"themselves would become NaN. Received: {', '.join(chosen or names) or None}"
+    )

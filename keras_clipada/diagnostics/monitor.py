@@ -22,7 +22,6 @@ from keras_clipada.diagnostics._trace import (
 from keras_clipada.optimizers.base import (
     ClipadaOptimizer,
     find_ours,
-    inner_name,
     skips_spikes,
     statistics_of,
 )
@@ -236,10 +235,11 @@ class ClipMonitor(keras.callbacks.Callback):
 def _unwrapped(optimizer: Any) -> ClipadaOptimizer:
     ours = find_ours(optimizer)
     if ours is None:
+        chosen = getattr(optimizer, "inner_optimizer", optimizer)
         raise ValueError(
             "ClipMonitor needs an optimizer from keras_clipada: compile the model with "
             "one, such as `Clipped(your_optimizer)`, or pass one as `optimizer`. "
-            f"Received: {inner_name(optimizer)}"
+            f"Received: {type(chosen).__name__}"
         )
     return ours
 

@@ -1,6 +1,8 @@
 """The base class of every optimizer here."""
 
+import weakref
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import keras
@@ -8,8 +10,9 @@ import keras
 from keras_clipada._backends import lists, make_runner, ops
 from keras_clipada._clipping.clip_config import KERAS_CLIPPING, ClipConfig
 from keras_clipada._clipping.clippers import make_clipper
-from keras_clipada._keras import callers, internals, loss_scale
+from keras_clipada._keras import internals, loss_scale, model_internals, model_link
 from keras_clipada._keras.wrapper import WrappingOptimizer
+from keras_clipada._saving import state_tree
 from keras_clipada._saving.config import (
     DECAY_KEY,
     loaded_arguments,
@@ -17,11 +20,11 @@ from keras_clipada._saving.config import (
     variable,
 )
 from keras_clipada._saving.exclusions import EXCLUSIONS_KEY, Exclusions
-from keras_clipada._saving.layout import Layout
+from keras_clipada._saving.layout import Layout, needs_build, variable_count
 from keras_clipada._saving.multipliers import RateMultipliers
-from keras_clipada._saving.variables import ClipperState, Counters
-from keras_clipada._step.averages import warn_of_coarse_averages
+from keras_clipada._saving.variables import AverageMasters, ClipperState, Counters
 from keras_clipada._step.dropped_batches import LossScale
+from keras_clipada._step.layer_state import with_finite_state
 from keras_clipada._step.outcome import SkipRule, largest_square
 from keras_clipada._step.parts import StepParts
 from keras_clipada._step.skip_warning import SkipWarning
@@ -31,7 +34,7 @@ from keras_clipada._types import Gradients, Variable
 from keras_clipada.optimizers._attributes import Argument, ClipArgument, KerasClipping
 
 
-class ClipadaOptimizer(keras.optimizers.Optimizer):
+class ClipadaOptimizer(model_link.LinkedOptimizer):
     """An optimizer that takes our step. A subclass says what moves the weights."""
 
     clip_level = ClipArgument()
@@ -60,14 +63,17 @@ class ClipadaOptimizer(keras.optimizers.Optimizer):
         self._skip_warning = SkipWarning()
         self._exclusions = Exclusions()
         self._multipliers = RateMultipliers()
+        self._average_masters = AverageMasters()
+        self._model: weakref.ref[keras.Model] | None = None
+        self._loss_scale: LossScale | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Keras adds an assigned variable to the state, but never takes one out.
         if name == "weight_decay" and self._has_decay_variable():
             internals.forget_variable(self, self.weight_decay)
         super().__setattr__(name, value)
-        if name == "loss_scale_factor" and hasattr(self, "_arguments"):
-            self._join(callers.wrapper_being_made())
+        if name == "weight_decay" and hasattr(self, "_average_masters"):
+            internals.move_last(self, self._average_masters.variables)
 
     @property
     def grad_norm(self) -> keras.Variable:
@@ -106,7 +112,6 @@ class ClipadaOptimizer(keras.optimizers.Optimizer):
         self._exclusions.restore(self, variables)
         with ops.building():
             super().build(variables)
-        warn_of_coarse_averages(self)
         known, config = internals.model_variables(self), self._clip_config
         clipper = make_clipper(
             config.constructor_level, config.constructor_mode, known, config.state_mode
@@ -190,7 +195,15 @@ class ClipadaOptimizer(keras.optimizers.Optimizer):
 
     def load_own_variables(self, store: Any) -> None:
         """Load the state, or warn if it is that of another kind of optimizer."""
-        self._layout().load(store, super().load_own_variables)
+        if needs_build(self, store):
+            self._build_for_model()
+        with internals.without(self, self._lacking(variable_count(store))):
+            self._layout().load(store, self, super().load_own_variables)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Set `variables` from a list of arrays."""
+        with internals.without(self, self._lacking(len(weights))):
+            super().set_weights(weights)
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Finish training, and warn if updates were skipped. `fit` calls this.
@@ -217,15 +230,47 @@ class ClipadaOptimizer(keras.optimizers.Optimizer):
         if self.track_variables:
             self._statistics.counters.add_variable_norms(self)
         internals.keep_decay_last(self)
+        self._average_masters.add_to(self)
 
-    def _join(self, wrapper: loss_scale.LossScaleOptimizer | None) -> None:
-        if wrapper is None:
-            return
-        loss_scale.load_inner_apart(wrapper)
+    def _join_model(self, model: keras.Model) -> None:
+        self._model = weakref.ref(model)
+
+    def _join_wrapper(self, wrapper: loss_scale.LossScaleOptimizer) -> None:
+        loss_scale.load_inner_apart(wrapper, partial(self._fits, wrapper))
         loss_scale.drop_together(wrapper, self._runner.all_agree)
         if self.skip_nonfinite:
-            note_drop = LossScale(wrapper, self._statistics).note_drop
-            loss_scale.before_each_drop(wrapper, note_drop)
+            self._loss_scale = scale = LossScale(
+                wrapper, self._statistics, self._runner
+            )
+            loss_scale.around_each_batch(wrapper, scale.before, scale.after)
+
+    def _remake(self) -> model_link.Remake | None:
+        return with_finite_state if self.skip_nonfinite else None
+
+    def _fit_tree(self, model: keras.Model, tree: dict[str, Any]) -> dict[str, Any]:
+        if state_tree.optimizer_count(tree) > len(model.optimizer.variables):
+            self._build_for_model()
+        return state_tree.renamed(tree, model)
+
+    def _build_for_model(self) -> None:
+        """Build as the first step of `fit` would, if a model has this optimizer."""
+        model = self._model() if self._model else None
+        if model is None or find_ours(model.optimizer) is not self:
+            return
+        if not model.optimizer.built and model.trainable_variables:
+            with model_internals.creating_for(model):
+                model.optimizer.build(model.trainable_variables)
+
+    def _fits(self, wrapper: loss_scale.LossScaleOptimizer, count: int) -> bool:
+        if count > len(wrapper.variables):
+            self._build_for_model()
+        own = count - (len(wrapper.variables) - len(self.variables))
+        return own + len(self._lacking(own)) == len(self.variables)
+
+    def _lacking(self, count: int) -> list[Variable]:
+        """Return the variables that a state of this length is too old to have."""
+        masters = self._average_masters.variables
+        return masters if count + len(masters) == len(self.variables) else []
 
     def _has_decay_variable(self) -> bool:
         return isinstance(getattr(self, "weight_decay", None), keras.Variable)
@@ -256,16 +301,11 @@ def find_ours(optimizer: Any) -> ClipadaOptimizer | None:
     return next((c for c in candidates if isinstance(c, ClipadaOptimizer)), None)
 
 
-def inner_name(optimizer: Any) -> str:
-    """Return the class to name in an error: the user's, if it has been wrapped."""
-    return type(getattr(optimizer, "inner_optimizer", optimizer)).__name__
-
-
 def statistics_of(optimizer: ClipadaOptimizer) -> Statistics:
     """Return the statistics, which are private to users but not to diagnostics."""
     return optimizer._statistics
 
 
-def mark_guarded(optimizer: ClipadaOptimizer) -> None:
-    """Keep the warning at the end of this `fit` from advising `NonFiniteGuard`."""
-    optimizer._skip_warning.is_guarded = True
+def loss_scale_of(optimizer: ClipadaOptimizer) -> LossScale | None:
+    """Return that of the last `LossScaleOptimizer` that was put around it."""
+    return optimizer._loss_scale

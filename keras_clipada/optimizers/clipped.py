@@ -91,7 +91,12 @@ class Clipped(ClipadaOptimizer, WrappingOptimizer):
         return inner_layout(self.inner_optimizer)
 
     def _step_parts(self) -> StepParts:
-        inner = Inner(self.inner_optimizer, self._runner, self._step.overwritten)
+        inner = Inner(
+            self.inner_optimizer,
+            self._runner,
+            self._step.overwritten,
+            self._average_masters,
+        )
         return StepParts(
             StepScalars(level=self._clip_config.level_at(inner.batch_count())),
             InnerAccumulation(inner) if inner.steps > 1 else None,

@@ -8,8 +8,8 @@ from keras_clipada._backends import ops
 from keras_clipada._keras import internals
 from keras_clipada._keras.hooks import HookedOptimizer
 from keras_clipada._saving.layout import Layout, own_layout
-from keras_clipada._saving.variables import RuleState
-from keras_clipada._step.accumulation import OwnAccumulation, iterations
+from keras_clipada._saving.variables import RuleState, iterations
+from keras_clipada._step.accumulation import OwnAccumulation
 from keras_clipada._step.parts import Accumulation, StepParts
 from keras_clipada._step.rule import Rule
 from keras_clipada._step.rule_update import RuleUpdate
@@ -80,6 +80,7 @@ class PaperOptimizer(ClipadaOptimizer, HookedOptimizer):
             self,
             self._rule_update,
             self._runner,
+            average_masters=self._average_masters,
             multipliers=self._multipliers.values,
             clips=self._clip_config.level is not None,
             is_overridden=method is not PaperOptimizer.update_step,

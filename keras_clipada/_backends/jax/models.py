@@ -1,4 +1,4 @@
-"""A model on JAX: its gradients, and its train step, as pure functions."""
+"""A model on JAX: its gradients, as pure functions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import keras
 
 from keras_clipada._backends.jax.ops import as_gradient, sum_of_squares
-from keras_clipada._backends.protocols.models import RowSquares, TrainFunction, Watcher
-from keras_clipada._keras import model_internals
+from keras_clipada._backends.protocols.models import RowSquares
 from keras_clipada._types import Tensor
 
 
@@ -18,61 +17,37 @@ def _values(*groups: Sequence[keras.Variable]) -> tuple[list[Tensor], ...]:
 
 
 def _pure_gradient(model: keras.Model) -> tuple[Callable[..., list[Tensor]], Any]:
-    """Return (state, batch) -> gradients, and the state."""
-    of_loss = jax.grad(lambda *args: model.compute_loss_and_updates(*args)[0])
+    """Return (state, batch, scale) -> gradients, and the state."""
+
+    def gradient(state: Any, batch: Any, scale: Tensor) -> list[Tensor]:
+        of_loss = jax.grad(lambda *a: model.compute_loss_and_updates(*a)[0] * scale)
+        return list(map(as_gradient, of_loss(*state, *batch)))
+
     state = _values(
         model.trainable_variables,
         model.non_trainable_variables,
         model.metrics_variables,
     )
-    return lambda state, batch: list(map(as_gradient, of_loss(*state, *batch))), state
+    return gradient, state
 
 
 def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
     gradient, state = _pure_gradient(model)
     compiled = jax.jit(gradient)
-    return lambda *batch: compiled(state, batch)
+    return lambda *batch, scale=1.0: compiled(state, batch, scale)
 
 
 def row_squares(model: keras.Model) -> RowSquares:
     gradient, state = _pure_gradient(model)
 
     @jax.jit
-    def of_rows(state: Any, rows: Any, factor: Tensor) -> Tensor:
+    def of_rows(state: Any, rows: Any, scale: Tensor, factor: Tensor) -> Tensor:
         def of_batch(batch: Any) -> Tensor:
-            gradients = gradient(state, batch)
+            gradients = gradient(state, batch, scale)
             return jnp.stack([sum_of_squares(g * factor) for g in gradients])
 
         if len(jax.tree.leaves(rows)[0]) == 1:
             return of_batch(rows)[None]
         return jax.vmap(of_batch)(jax.tree.map(lambda a: a[:, None], rows))
 
-    return lambda rows, factor: of_rows(state, rows, factor)
-
-
-def watched(model: keras.Model, watcher: Watcher) -> TrainFunction:
-    train_step = model.train_step
-
-    def step(state: Any, data: Any) -> Any:
-        groups = (
-            model.trainable_variables,
-            model.non_trainable_variables,
-            model.optimizer.variables if model.optimizer else [],
-            model.metrics_variables,
-        )
-
-        def holding(state: Any) -> keras.StatelessScope:
-            pairs = zip(groups, state, strict=True)
-            return keras.StatelessScope(
-                [pair for both in pairs for pair in zip(*both, strict=True)]
-            )
-
-        with holding(state):
-            before = watcher.before()
-        logs, state = train_step(state, data)
-        with holding(state):
-            is_nonfinite = watcher.is_nonfinite(before)
-            watcher.restore(before, is_nonfinite)
-            return watcher.logs(logs, is_nonfinite), _values(*groups)
-
-    return model_internals.train_function_for(model, step)
+    return lambda *arguments: of_rows(state, *arguments)

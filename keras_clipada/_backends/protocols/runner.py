@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import keras
 
@@ -52,6 +52,10 @@ class Runner:
         It may call a compiled copy of an earlier `step` with the same `compile_key`.
         """
         return step
+
+    def on_each_device(self, action: Callable[..., None], *tensors: Any) -> None:
+        """Call `action`, whose reads and writes go to one device's variables."""
+        action(*tensors)
 
     def all_agree(self, condition: Tensor) -> Tensor:
         """Return a condition on which all replicas take the same branch."""

@@ -1,4 +1,4 @@
-"""A model on TensorFlow: its gradients, and its train step."""
+"""A model on TensorFlow: its gradients."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -7,22 +7,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_clipada._backends.protocols.models import (
-    RowSquares,
-    TrainFunction,
-    Watcher,
-    map_batch,
-)
+from keras_clipada._backends.protocols.models import RowSquares, map_batch
 from keras_clipada._backends.tensorflow.ops import as_gradient, cast, sum_of_squares
-from keras_clipada._backends.tensorflow.runner import on_each_device
-from keras_clipada._keras import internals, model_internals
+from keras_clipada._keras import internals
 from keras_clipada._types import Tensor
 
 
-def _gradient(model: keras.Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
+def _gradient(model: keras.Model, batch: Any, scale: Any) -> list[Tensor]:
+    x, y, sample_weight = batch
     weights = [v.value for v in model.trainable_variables]
     with tf.GradientTape() as tape:
         loss = model.compute_loss(x, y, model(x, training=False), sample_weight)
+        loss *= cast(scale, internals.dtype_of(loss))
     gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
     return [as_gradient(tf.convert_to_tensor(g)) for g in gradients]
 
@@ -45,14 +41,15 @@ def _traced(
 
 
 def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
-    return _traced(model, lambda *batch: _gradient(model, *batch))
+    traced = _traced(model, lambda batch, scale: _gradient(model, batch, scale))
+    return lambda *batch, scale=1.0: traced(batch, tf.constant(scale))
 
 
 def row_squares(model: keras.Model) -> RowSquares:
-    def of_rows(rows: Any, factor: tf.Tensor) -> Tensor:
+    def of_rows(rows: Any, scale: tf.Tensor, factor: tf.Tensor) -> Tensor:
         def of_row(row: Tensor) -> Tensor:
             gradients = _gradient(
-                model, *map_batch(lambda a: tf.gather(a, [row]), rows)
+                model, map_batch(lambda a: tf.gather(a, [row]), rows), scale
             )
             squares = [
                 sum_of_squares(g * cast(factor, internals.dtype_of(g)))
@@ -66,26 +63,6 @@ def row_squares(model: keras.Model) -> RowSquares:
 
     dtype = internals.wide_dtype(model.trainable_variables)
     traced = _traced(model, of_rows, jit_compile=model.jit_compile)
-    return lambda rows, factor: traced(
-        map_batch(tf.constant, rows), tf.constant(factor)
+    return lambda rows, scale, factor: traced(
+        map_batch(tf.constant, rows), tf.constant(scale), tf.constant(factor)
     )
-
-
-def watched(model: keras.Model, watcher: Watcher) -> TrainFunction:
-    train_step = model.train_step
-    anchor = internals.batch_count(internals.with_nested(model)[1])
-
-    def step(data: Any) -> Any:
-        if tf.executing_eagerly():
-            # A trace that creates variables is followed by one that finds them.
-            model_internals.build_for(model, data)
-        before = watcher.before()
-        logs = train_step(data)
-        votes = tf.cast(watcher.is_nonfinite(before), tf.float32)
-        is_nonfinite = tf.distribute.get_replica_context().all_reduce("SUM", votes) > 0
-        on_each_device(
-            anchor, lambda _, *both: watcher.restore(*both), before, is_nonfinite
-        )
-        return watcher.logs(logs, is_nonfinite)
-
-    return model_internals.train_function_for(model, step)

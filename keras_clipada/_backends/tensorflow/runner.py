@@ -66,6 +66,10 @@ class TensorFlowRunner(Runner):
         anchor = internals.batch_count(self._optimizer)
         return partial(on_each_device, anchor, partial(self._run, step, compile_key))
 
+    def on_each_device(self, action: Callable[..., None], *tensors: Any) -> None:
+        anchor = internals.batch_count(self._optimizer)
+        on_each_device(anchor, lambda _, *own: action(*own), *tensors)
+
     def all_agree(self, condition: Tensor) -> Tensor:
         # Otherwise Keras follows the first replica, and our step sees the others.
         if not _replicas_decide_apart():

@@ -1,4 +1,4 @@
-"""A model on PyTorch: its gradients, and its train step."""
+"""A model on PyTorch: its gradients."""
 
 import warnings
 from collections.abc import Callable
@@ -7,12 +7,7 @@ from typing import Any
 import keras
 import torch
 
-from keras_clipada._backends.protocols.models import (
-    RowSquares,
-    TrainFunction,
-    Watcher,
-    map_batch,
-)
+from keras_clipada._backends.protocols.models import RowSquares, map_batch
 from keras_clipada._backends.torch.ops import as_gradient, sum_of_squares
 from keras_clipada._keras import model_internals
 from keras_clipada._types import Tensor
@@ -40,8 +35,8 @@ def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
     weights = [v.value for v in model.trainable_variables]
 
     @torch.enable_grad()
-    def gradient(*batch: Any) -> list[Tensor]:
-        loss = _loss(model, *batch)
+    def gradient(*batch: Any, scale: float = 1.0) -> list[Tensor]:
+        loss = _loss(model, *batch) * scale
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
         return [as_gradient(g) for g in gradients]
 
@@ -56,27 +51,27 @@ def row_squares(model: keras.Model) -> RowSquares:
         for layer in model_internals.layers(model)
     )
 
-    def loss(weights: list[Tensor], batch: Any) -> torch.Tensor:
+    def loss(weights: list[Tensor], batch: Any, scale: float) -> torch.Tensor:
         mapping = list(zip(variables, weights, strict=True))
         with keras.StatelessScope(mapping, collect_losses=True), _AnyLayout():
-            return _loss(model, *batch)
+            return _loss(model, *batch) * scale
 
-    def together(rows: Any, factor: float) -> Tensor:
+    def together(rows: Any, scale: float, factor: float) -> Tensor:
         weights = [v.value.detach() for v in variables]
         of_rows = torch.vmap(
-            torch.func.grad(loss), (None, map_batch(lambda a: 0, rows))
+            torch.func.grad(loss), (None, map_batch(lambda a: 0, rows), None)
         )
         gradients = _scaled(
-            of_rows(weights, map_batch(lambda a: a[:, None], rows)), factor
+            of_rows(weights, map_batch(lambda a: a[:, None], rows), scale), factor
         )
         flat = [g.reshape(len(g), -1) for g in gradients]
         return torch.stack([torch.linalg.vector_norm(g, dim=1) for g in flat], 1) ** 2
 
-    def alone(rows: Any, row: int, factor: float) -> Tensor:
-        gradients = gradient(*map_batch(lambda a: a[row : row + 1], rows))
+    def alone(rows: Any, row: int, scale: float, factor: float) -> Tensor:
+        gradients = gradient(*map_batch(lambda a: a[row : row + 1], rows), scale=scale)
         return torch.stack([sum_of_squares(g) for g in _scaled(gradients, factor)])
 
-    def of_rows(rows: Any, factor: float) -> Tensor:
+    def of_rows(rows: Any, scale: float, factor: float) -> Tensor:
         nonlocal can_vectorize
         rows = map_batch(keras.ops.convert_to_tensor, rows)
         count = len(keras.tree.flatten(rows)[0])
@@ -84,12 +79,12 @@ def row_squares(model: keras.Model) -> RowSquares:
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "There is a performance drop")
-                    return together(rows, factor)
+                    return together(rows, scale, factor)
             except RuntimeError:
                 # A layer branches on values, or has no rule for `vmap`. Any other
                 # error comes again below.
                 can_vectorize = False
-        return torch.stack([alone(rows, row, factor) for row in range(count)])
+        return torch.stack([alone(rows, row, scale, factor) for row in range(count)])
 
     return of_rows
 
@@ -98,18 +93,3 @@ def _scaled(gradients: list[Tensor], factor: float) -> list[Any]:
     return [
         as_gradient(g) if factor == 1 else as_gradient(g) * factor for g in gradients
     ]
-
-
-def watched(model: keras.Model, watcher: Watcher) -> TrainFunction:
-    # That function takes one step, so there is no need to enter it.
-    train_function = model.train_function
-
-    def step(data: Any) -> Any:
-        before = watcher.before()
-        logs = train_function(data)
-        with torch.no_grad():
-            is_nonfinite = watcher.is_nonfinite(before)
-            watcher.restore(before, is_nonfinite)
-            return watcher.logs(logs, is_nonfinite)
-
-    return step

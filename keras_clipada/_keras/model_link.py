@@ -1,0 +1,183 @@
+"""Tells our optimizers and callbacks of the Keras objects that use them.
+
+Keras tells an optimizer nothing of its model. So importing this file wraps a few of
+Keras' public methods. Each wrapper calls Keras' own code, and does nothing more unless
+one of our objects takes part.
+"""
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+import keras
+
+from keras_clipada._keras import model_internals
+
+# A model's `train_function`. Its arguments differ between backends.
+TrainFunction: TypeAlias = Callable[..., Any]
+# Takes a model that has Keras' own `train_function`, and returns the one to use.
+Remake: TypeAlias = Callable[[keras.Model], TrainFunction]
+
+_in_transit: ContextVar[keras.Model | None] = ContextVar("in_transit", default=None)
+_requests: dict[int, Remake] = {}
+
+
+class LinkedOptimizer(keras.optimizers.Optimizer):
+    """An optimizer that is told of its model, and of a wrapper around it."""
+
+    def _join_model(self, model: keras.Model) -> None:
+        raise NotImplementedError
+
+    def _join_wrapper(self, wrapper: keras.optimizers.LossScaleOptimizer) -> None:
+        raise NotImplementedError
+
+    def _fit_tree(self, model: keras.Model, tree: dict[str, Any]) -> dict[str, Any]:
+        """Return the state tree that its model is to restore in place of this one."""
+        raise NotImplementedError
+
+    def _remake(self) -> Remake | None:
+        """Return what it needs done to the `train_function` of a model it trains."""
+        raise NotImplementedError
+
+
+class LinkedCallback(keras.callbacks.Callback):
+    """A callback that runs before the others of its `fit`, and knows them."""
+
+    _others: tuple[keras.callbacks.Callback, ...] = ()
+
+
+def weights_in_transit() -> list[keras.Variable]:
+    """Return the weights of the model that is being saved or loaded, if any.
+
+    Only a place among these names a variable for sure. Paths can repeat and change on
+    loading, and a place among the trainable variables moves when a layer is frozen.
+    """
+    model = _in_transit.get()
+    return [] if model is None else model.weights
+
+
+def another_train_function(model: keras.Model, remake: Remake) -> TrainFunction:
+    """Return what `remake`, in place of the optimizer's, makes. The model stays."""
+    own, _requests[id(model)] = model.train_function, remake
+    try:
+        model.make_train_function(force=True)
+        if id(model) in _requests:
+            raise ValueError(
+                "This callback works inside Keras' train function, so a model's own "
+                "`make_train_function` must call `super().make_train_function(force)`. "
+                f"Received: a {type(model).__name__}, which does not"
+            )
+        return model.train_function
+    finally:
+        _requests.pop(id(model), None)
+        model.train_function = own
+
+
+def train_function_for(
+    model: keras.Model, step: Callable[..., Any], **attributes: Any
+) -> TrainFunction:
+    """Return what Keras would make if the model had this step and these attributes."""
+
+    class StandIn:
+        # With NNX enabled, Keras looks for the step on the class.
+        def train_step(self, *arguments: Any) -> Any:
+            return step(*arguments)
+
+        def __getattr__(self, name: str) -> Any:
+            return attributes[name] if name in attributes else getattr(model, name)
+
+    stand_in = StandIn()
+    _keras_make_train_function(stand_in, force=True)
+    return stand_in.train_function
+
+
+def _wrap(cls: type, name: str, around: Callable[..., Any]) -> Callable[..., Any]:
+    """Have a method call `around` with its former self, which this also returns."""
+    # Anywhere lower, Keras would take it for a user's override.
+    owner = next(base for base in cls.__mro__ if name in vars(base))
+    method = vars(owner)[name]
+
+    @functools.wraps(method)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return around(method, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+    return method
+
+
+def _compile(method: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> None:
+    method(model, *args, **kwargs)
+    if optimizer := _linked(model):
+        optimizer._join_model(model)
+
+
+def _set_state_tree(method: Any, model: keras.Model, state_tree: Any) -> None:
+    optimizer = _linked(model)
+    method(model, optimizer._fit_tree(model, state_tree) if optimizer else state_tree)
+
+
+def _linked(model: keras.Model) -> LinkedOptimizer | None:
+    outer = getattr(model, "optimizer", None)
+    both = outer, getattr(outer, "inner_optimizer", None)
+    return next((each for each in both if isinstance(each, LinkedOptimizer)), None)
+
+
+def _make_train_function(method: Any, model: keras.Model, force: bool = False) -> Any:
+    if model.train_function is not None and not force:
+        return method(model)
+    method(model, force=True)
+    held = model_internals.optimizers(model)
+    wishes = [_requests.pop(id(model), None)]
+    wishes += [each._remake() for each in held if isinstance(each, LinkedOptimizer)]
+    if remake := next(filter(None, wishes), None):
+        model.train_function = remake(model)
+
+
+def _make_wrapper(method: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
+    method(wrapper, *args, **kwargs)
+    if isinstance(wrapper.inner_optimizer, LinkedOptimizer):
+        wrapper.inner_optimizer._join_wrapper(wrapper)
+
+
+def _set_model(method: Any, group: Any, model: keras.Model) -> None:
+    method(group, model)
+    linked = [each for each in group.callbacks if isinstance(each, LinkedCallback)]
+    others = [each for each in group.callbacks if not isinstance(each, LinkedCallback)]
+    for callback in linked:
+        callback._others = tuple(others)
+    group.callbacks[:] = linked + others
+
+
+def _save_or_load(method: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+    token = _in_transit.set(model)
+    try:
+        return method(model, *args, **kwargs)
+    finally:
+        _in_transit.reset(token)
+
+
+def _follow_saving(cls: type) -> None:
+    """Keras asks a model with a `compile` of its own to override these two as well."""
+    for name in ("get_compile_config", "compile_from_config"):
+        if cls is keras.Model or name in vars(cls):
+            _wrap(cls, name, _save_or_load)
+    subclasses: list[type] = cls.__subclasses__()
+    for subclass in subclasses:
+        _follow_saving(subclass)
+
+
+def _init_subclass(cls: type, /, **kwargs: Any) -> None:
+    super(keras.Model, cls).__init_subclass__(**kwargs)
+    _follow_saving(cls)
+
+
+_wrap(keras.Model, "compile", _compile)
+_wrap(keras.Model, "set_state_tree", _set_state_tree)
+_keras_make_train_function = _wrap(
+    keras.Model, "make_train_function", _make_train_function
+)
+_wrap(keras.optimizers.LossScaleOptimizer, "__init__", _make_wrapper)
+_wrap(keras.callbacks.CallbackList, "set_model", _set_model)
+_follow_saving(keras.Model)
+keras.Model.__init_subclass__ = classmethod(_init_subclass)
