@@ -27,6 +27,8 @@ KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
 several_steps = pytest.mark.skipif(
     BACKEND == "torch" and KERAS < (3, 16), reason="needs `steps_per_execution`"
 )
+# For a model that Keras 3.15 has written: its layers have arguments that are newer.
+reads_new_layers = pytest.mark.skipif(KERAS < (3, 13), reason="needs a newer Keras")
 # For slow tests of code that is the same on every backend: PyTorch compiles nothing.
 once = only_on("torch")
 # Otherwise the warning of a skipped update is an error.

@@ -20,6 +20,7 @@ from helpers import (
     fit,
     once,
     only_on,
+    reads_new_layers,
     small_model,
     values,
 )
@@ -75,7 +76,13 @@ def assert_whole(model, expected):
 
 
 @pytest.mark.parametrize(
-    "load", [from_keras_file, from_pickle, from_weights_file, from_lists]
+    "load",
+    [
+        pytest.param(from_keras_file, marks=reads_new_layers),
+        pytest.param(from_pickle, marks=reads_new_layers),
+        from_weights_file,
+        from_lists,
+    ],
 )
 def test_an_older_state_opens_whole(kind, load):
     assert_whole(load(kind), stored(kind, "jax"))

@@ -58,7 +58,7 @@ def test_a_checkpoint_of_the_plain_optimizer_loads_into_the_wrapper(
     plain = small_model(around(inners[0]))
     fit(plain)
     plain.save_weights(tmp_path / "plain.weights.h5")
-    rescued = built(around(Clipped(inners[1])))
+    rescued = small_model(around(Clipped(inners[1])))
     # Keras starts its own loss scale afresh, and says so.
     warning = pytest.warns(UserWarning, match="loss_scale_optimizer")
     with warning if scales_loss else contextlib.nullcontext():

@@ -158,7 +158,7 @@ def test_a_large_model_takes_fewer_rows_at_once(monkeypatch):
 
     def counting(model):
         function = make(model)
-        return lambda rows, factor: sizes.add(len(rows[0])) or function(rows, factor)
+        return lambda rows, *rest: sizes.add(len(rows[0])) or function(rows, *rest)
 
     monkeypatch.setattr(models, "row_squares", counting)
     assert_reports(find(least_squares(), X, Y), exact_norms(X, Y))

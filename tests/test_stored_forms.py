@@ -21,6 +21,7 @@ from helpers import (
     fit,
     make,
     only_on,
+    reads_new_layers,
     small_model,
     values,
 )
@@ -142,6 +143,7 @@ def test_an_orbax_checkpoint_restores_every_variable(case):
     assert_close(everything(model), stored(f"{case}-jax"), 0)
 
 
+@reads_new_layers
 @each_trained
 def test_a_pickled_model_opens_whole(case):
     assert_close(everything(unpickled(f"{case}-model")), stored(f"{case}-jax"), 0)

@@ -78,7 +78,8 @@ class RelativeClipper(Clipper):
         stored = [None if g is None else ops.read(v) for v, g in pairs]
         weights = lists.cast(stored, [dtype] * len(stored))
         for index, is_present in measured.only_if.items():
-            weights[index] = ops.where(is_present, weights[index], 0)
+            if (w := weights[index]) is not None:
+                weights[index] = ops.where(is_present, w, 0)
         if self.mode == "coordinate":
             bounds = [None if w is None else self._level(abs(w)) for w in weights]
             overall = ops.sqrt(ops.sum(lists.sums_of_squares(bounds, dtype)))

@@ -57,7 +57,8 @@ class LossScale:
         """Count a drop and hold the scale, if the loss shows the batch to be bad."""
         is_at_fault = self._was_dropped(before) & is_batch_bad
         self.statistics.skips.count_drop(is_at_fault, before.skip_run)
-        self._hold(before, is_at_fault)
+        # Of mirrored replicas Keras asks only the first, and may have let it through.
+        self._hold(before, is_batch_bad)
 
     def _settle(self, before: Before) -> None:
         was_dropped = self._was_dropped(before)
