@@ -28,7 +28,7 @@ several_steps = pytest.mark.skipif(
     BACKEND == "torch" and KERAS < (3, 16), reason="needs `steps_per_execution`"
 )
 # For a model that Keras 3.15 has written: its layers have arguments that are newer.
-reads_new_layers = pytest.mark.skipif(KERAS < (3, 13), reason="needs a newer Keras")
+reads_new_layers = pytest.mark.skipif(KERAS < (3, 15), reason="needs Keras 3.15")
 # For slow tests of code that is the same on every backend: PyTorch compiles nothing.
 once = only_on("torch")
 # Otherwise the warning of a skipped update is an error.

@@ -17,8 +17,8 @@ _Written = list[list[tuple[Variable, Tensor]]]
 def with_finite_state(model: keras.Model) -> TrainFunction:
     """Return the model's `train_function`, with `LayerState` in it if it needs one."""
     state = LayerState(model)
-    is_built = all(layer.built for layer in model_internals.layers(model))
-    if is_built and not state.find():
+    state.find()
+    if state.is_complete and not state.groups:
         return model.train_function
     return fit.watched(model, state)
 
@@ -29,18 +29,21 @@ class LayerState(Watcher):
     The state goes back whole: a variance that overflows comes with a mean that is
     finite, and as wrong. Other layers keep theirs, since one that stores NaN to mean
     "missing" must not stop them.
+
+    Attributes:
+        groups: The state of each layer that has some, as `find` last saw it.
+        is_complete: Whether all layers were built then. Building can add state.
     """
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
         self._copies = fit.state_copies()
-        # As `before` found them. A first trace can add more.
-        self._groups: list[list[Variable]] = []
+        self.groups: list[list[Variable]] = []
+        self.is_complete = False
 
-    def find(self) -> list[list[Variable]]:
-        """Return the state of each layer that has some."""
-        groups = []
-        for layer in model_internals.layers(self._model):
+    def find(self) -> None:
+        groups, layers = [], model_internals.layers(self._model)
+        for layer in layers:
             own = model_internals.layer_state(layer)
             own = [v for v in own if "float" in internals.dtype_of(v)]
             if own and isinstance(layer, keras.Model):
@@ -50,11 +53,13 @@ class LayerState(Watcher):
                 }
                 own = [v for v in own if id(v) not in held]
             groups += [own, *self._copies.foreign_state(layer)]
-        return list(filter(None, groups))
+        self.groups = list(filter(None, groups))
+        self.is_complete = all(layer.built for layer in layers)
 
     def before(self) -> list[Tensor]:
-        self._groups = self.find()
-        return self._copies.take([v for group in self._groups for v in group])
+        if not self.is_complete:
+            self.find()
+        return self._copies.take([v for group in self.groups for v in group])
 
     def is_spoiled(self, before: list[Tensor]) -> Tensor:
         return _is_spoiled([pair for pairs in self._written(before) for pair in pairs])
@@ -64,7 +69,8 @@ class LayerState(Watcher):
         written = self._written(before)
         if not written:
             return
-        is_any = self.is_spoiled(before)
+        now = [ops.read(variable) for pairs in written for variable, _ in pairs]
+        is_any = ops.any(~are_finite(now))
         if self._copies.may_hold(is_any if verdict is None else is_any | verdict):
             for pairs in written:
                 is_own = _is_spoiled(pairs)
@@ -72,18 +78,22 @@ class LayerState(Watcher):
 
     def _written(self, before: list[Tensor]) -> _Written:
         copies, is_written = iter(before), self._copies.is_written
-        each = [[(v, next(copies)) for v in group] for group in self._groups]
+        each = [[(v, next(copies)) for v in group] for group in self.groups]
         written = [[pair for pair in pairs if is_written(*pair)] for pairs in each]
         return list(filter(None, written))
 
 
 def _is_spoiled(pairs: list[tuple[Variable, Tensor]]) -> Tensor:
-    was_finite = are_finite([old for _, old in pairs])
-    return ops.any(was_finite & ~are_finite([ops.read(v) for v, _ in pairs]))
+    is_nonfinite = ~are_finite([ops.read(v) for v, _ in pairs])
+    if ops.peek(is_any := ops.any(is_nonfinite)) is False:
+        return is_any
+    return ops.any(is_nonfinite & are_finite([old for _, old in pairs]))
 
 
-def are_finite(values: list[Tensor]) -> Tensor:
+def are_finite(values: list[Any]) -> Tensor:
     """Return one vector for all entries, so that one test serves every variable."""
-    dtype = internals.wide_dtype(values)
-    parts = [ops.reshape(ops.cast(x, dtype), (-1,)) for x in values]
-    return ops.isfinite(ops.concatenate(parts or [ops.cast([0.0], dtype)]))
+    if len({x.dtype for x in values}) != 1:
+        dtype = internals.wide_dtype(values)
+        values = [ops.cast(x, dtype) for x in values or [0.0]]
+    parts = [x if len(x.shape) == 1 else ops.reshape(x, (-1,)) for x in values]
+    return ops.isfinite(ops.concatenate(parts))

@@ -67,12 +67,19 @@ class Undo(Watcher):
             ops.assign(variable, ops.where(_is_finite(total), total, 0))
 
     def votes(self, before: _Before) -> Tensor:
+        """Say whether the loss is bad, the batch is, and anything at all is amiss."""
         has_bad_loss = ops.any(~are_finite(list(map(ops.read, self._losses))))
         is_suspect = has_bad_loss | self._state.is_spoiled(before.state)
-        return ops.stack([has_bad_loss, is_suspect & self._is_lost(before, is_suspect)])
+        is_bad = is_suspect
+        if ops.peek(is_suspect) is not False:
+            is_bad = is_suspect & self._is_lost(before, is_suspect)
+        is_amiss = is_suspect | ops.any(~are_finite(before.losses))
+        return ops.stack([has_bad_loss, is_bad, is_amiss])
 
     def restore(self, before: _Before, verdict: Tensor) -> None:
-        has_bad_loss, is_bad = verdict[0], verdict[1]
+        has_bad_loss, is_bad, is_amiss = verdict[0], verdict[1], verdict[2]
+        if ops.peek(is_amiss) is False:
+            return
         self._state.restore(before.state, is_bad)
         lists.assign_if(is_bad, zip(self._metrics, before.metrics, strict=True))
         for variable, old in zip(self._losses, before.losses, strict=True):
@@ -84,6 +91,8 @@ class Undo(Watcher):
                 scale.excuse(found, is_bad)
 
     def logs(self, logs: Any, before: _Before, verdict: Tensor) -> Any:
+        if ops.peek(verdict[2]) is False:
+            return logs
         results = self._model.get_metrics_result()
         is_stale = verdict[1] | ops.any(~are_finite(before.losses))
         return {
