@@ -16,13 +16,13 @@ import numpy as np
 import pytest
 from helpers import (
     assert_close,
-    built,
     count,
     everything,
     fit,
     make,
     once,
     small_data,
+    small_model,
     stepper,
     values,
 )
@@ -203,7 +203,7 @@ def test_a_state_goes_on_in_the_other_mode_that_has_its_shapes(names):
 def test_a_file_opens_whole_and_takes_the_update_that_it_would_have(case):
     version, make_optimizer = FILES[case]
     loaded = keras.saving.load_model(SAVED / f"{case}.keras")
-    from_weights = built(make_optimizer())
+    from_weights = small_model(make_optimizer())
     from_weights.load_weights(SAVED / f"{case}.weights.h5")
     assert_close(everything(from_weights), everything(loaded), 0)
     actual, expected = one_more_update(loaded), released(version, case)

@@ -77,7 +77,7 @@ def test_a_new_head_gets_a_new_optimizer_whole(kind, path):
     assert count(other.optimizer.iterations) == 0
 
 
-@only_on("jax")
+@only_on("jax", "torch")
 @pytest.mark.skipif(KERAS < (3, 15), reason="needs Keras' Orbax format")
 @pytest.mark.filterwarnings("ignore:Sharding info not provided")
 @pytest.mark.slow

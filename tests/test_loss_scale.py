@@ -151,6 +151,17 @@ def test_the_guard_stops_a_hopeless_run_and_the_model_can_go_on(loss, batches):
 
 @once
 @skips
+def test_gradients_that_turn_nan_in_mid_run_stop_it_after_the_patience():
+    model = half_model(ClipAdam(0.01))
+    fit(model)
+    model.compile(model.optimizer, no_gradient)
+    with pytest.warns(RuntimeWarning, match="stopped the training: 30 "):
+        fit(model, (X, Y), callbacks=[NonFiniteGuard(patience=30)])
+    assert skipped(model) == 30
+
+
+@once
+@skips
 def test_a_model_learns_again_after_a_long_run_of_nan():
     model = half_model(ClipAdam(0.01))
     fit(model, (X, Y * np.nan), epochs=5)

@@ -66,8 +66,8 @@ class LossScale:
         norm = ops.read(self.statistics.counters.grad_norm)
         if ops.peek(was_dropped) is not False:
             is_low = (norm > 0) & (before.scale * norm <= _LOW_NORM)
-            is_held = self._hold(before, was_dropped & is_low)
-            is_counted = is_held | (before.scale <= _SPENT)
+            self._hold(before, was_dropped & is_low)
+            is_counted = is_low | (before.scale <= _SPENT)
             self.statistics.skips.note_drop(was_dropped, is_counted)
 
         scale = ops.read(self.wrapper.dynamic_scale)
@@ -78,15 +78,14 @@ class LossScale:
         least = ops.where(was_applied & may_have_sunk, safe, _SMALLEST)
         ops.assign(self.wrapper.dynamic_scale, ops.maximum(scale, least))
 
-    def _hold(self, before: Before, is_wanted: Tensor) -> Tensor:
-        """Undo the wrapper's halving, unless the run is long. Say whether it did."""
+    def _hold(self, before: Before, is_wanted: Tensor) -> None:
+        """Undo the wrapper's halving, unless the run is long."""
         is_held = is_wanted & (abs(before.skip_run) < _LONG_RUN)
         old = [
             (self.wrapper.dynamic_scale, before.scale),
             (self.wrapper.step_counter, before.steps_at_scale),
         ]
         lists.assign_if(is_held, old)
-        return is_held
 
     def _was_dropped(self, before: Before) -> Tensor:
         return ops.read(self.statistics.batch_count) == before.batches
