@@ -24,7 +24,8 @@ Args:
     bias_correction: Whether to make up for the averages starting at zero.
     learning_rate_multipliers: A dict from regular expressions to factors. The first
         that is found in a variable's `path` scales its step and its weight decay.
-    skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update.
+    skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update. In
+        `fit`, it then stays out of the layers' state too.
     track_variables: Whether to keep each variable's norm, in `variable_norms`.
     jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
         inside a `tf.function`, for at most 500 variables, where XLA can run it. Other
