@@ -56,7 +56,7 @@ def test_the_level_is_the_automatic_one_or_infinite():
 
 def test_numbers_reach_the_progress_bar_and_the_csv_file(tmp_path, capsys):
     logger = keras.callbacks.CSVLogger(tmp_path / "log.csv")
-    run(linear_model(ClipSGD()), NORMS, ClipMonitor(), logger, verbose=1)
+    run(linear_model(ClipSGD()), NORMS, logger, ClipMonitor(), verbose=1)
     # That version's bar averages what it gets after each batch and after the epoch.
     averages = keras.__version__.startswith("3.10.")
     shown = np.mean([0.5, 0.5, 8, 8, 8, 8, 8]) if averages else 8

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_clipada import _checks
 from keras_clipada._clipping.levels import MovingLevel
-from keras_clipada._keras import internals
+from keras_clipada._keras import internals, model_link
 from keras_clipada._step.snapshot import Snapshot, SnapshotReader
 from keras_clipada._step.statistics import Statistics
 from keras_clipada.diagnostics import plots
@@ -37,7 +37,7 @@ class Spike(NamedTuple):
     variable: str
 
 
-class ClipMonitor(keras.callbacks.Callback):
+class ClipMonitor(model_link.LinkedCallback):
     """Adds gradient norms and clipping counts to the logs of `fit`.
 
     For the epoch so far, it logs:
@@ -53,8 +53,8 @@ class ClipMonitor(keras.callbacks.Callback):
     has it.
 
     The optimizer keeps these, so they cover every update, whatever
-    `steps_per_execution` is. List the monitor before `CSVLogger`, `TensorBoard` and
-    other callbacks that read them. It warns after 10 skipped updates in a row.
+    `steps_per_execution` is. The monitor runs before Keras' callbacks, so `CSVLogger`
+    and `TensorBoard` get them too.
 
     Args:
         optimizer: The optimizer to watch, if it is not the model's own.
