@@ -54,7 +54,7 @@ class ClipMonitor(model_link.LinkedCallback):
 
     The optimizer keeps these, so they cover every update, whatever
     `steps_per_execution` is. The monitor runs before Keras' callbacks, so `CSVLogger`
-    and `TensorBoard` get them too.
+    and `TensorBoard` get them too. It warns after 10 skipped updates in a row.
 
     Args:
         optimizer: The optimizer to watch, if it is not the model's own.
