@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import keras
 import pytest
-from helpers import BACKEND, built, reloaded
+from helpers import BACKEND, KERAS, built, reloaded
 
 import keras_clipada
 
@@ -38,7 +38,8 @@ ATTRIBUTES = [
 
 MODEL_NAMES = ["_flatten_layers", "_non_trainable_variables", "_symbolic_build"]
 BACKEND_MODEL_NAMES = {
-    "jax": ["_get_state_sharding_spec"],
+    # An older Keras neither has this nor asks for it.
+    "jax": ["_get_state_sharding_spec"] if KERAS >= (3, 13) else [],
     "tensorflow": ["_distribute_strategy"],
 }
 
