@@ -48,6 +48,35 @@ def build_for(model: keras.Model, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 
 
+def build_in_step(model: keras.Model, batch: Any, trains: bool) -> None:
+    """The same for TensorFlow, by a real call, so that it serves any model."""
+    x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
+    parts = [model, model._compile_loss, model._compile_metrics]
+    if not all(part.built for part in filter(None, parts)):
+        with keras.StatelessScope():
+            predictions = predict(model, x)
+            for part in filter(None, parts[1:]):
+                if y is not None and not part.built:
+                    part.build(y, predictions)
+    if trains and not has_own_train_step(model) and not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
+
+
+def predict(model: keras.Model, x: Any) -> Any:
+    """Call the model in inference mode."""
+    return model(x, training=False) if model._call_has_training_arg else model(x)
+
+
+def written(model: keras.Model, trains: bool) -> list[keras.Variable]:
+    """Return, once each, the variables that a train step or a test step can write."""
+    found = [v for layer in layers(model) for v in layer_state(layer)]
+    found += model.non_trainable_variables + model.metrics_variables
+    if trains:
+        found += model.trainable_variables
+        found += [v for optimizer in optimizers(model) for v in optimizer.variables]
+    return list({id(v): v for v in found}.values())
+
+
 def with_more_metrics(
     model: keras.Model, variables: list[keras.Variable]
 ) -> dict[str, Callable[[], Any]]:

@@ -8,16 +8,17 @@ one of our objects takes part.
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import keras
 
 from keras_clipada._keras import model_internals
 
-# A model's `train_function`. Its arguments differ between backends.
-TrainFunction: TypeAlias = Callable[..., Any]
+Phase: TypeAlias = Literal["train", "test"]
+# A model's `train_function` or `test_function`. Its arguments differ between backends.
+StepFunction: TypeAlias = Callable[..., Any]
 # Takes a model that has Keras' own `train_function`, and returns the one to use.
-Remake: TypeAlias = Callable[[keras.Model], TrainFunction]
+Remake: TypeAlias = Callable[[keras.Model], StepFunction]
 
 _in_transit: ContextVar[keras.Model | None] = ContextVar("in_transit", default=None)
 _requests: dict[int, Remake] = {}
@@ -41,6 +42,9 @@ class LinkedOptimizer(keras.optimizers.Optimizer):
         raise NotImplementedError
 
 
+Linked = TypeVar("Linked", bound=LinkedOptimizer)
+
+
 class LinkedCallback(keras.callbacks.Callback):
     """A callback that runs before the others of its `fit`, and knows them."""
 
@@ -57,7 +61,14 @@ def weights_in_transit() -> list[keras.Variable]:
     return [] if model is None else model.weights
 
 
-def another_train_function(model: keras.Model, remake: Remake) -> TrainFunction:
+def optimizers_remake(model: keras.Model) -> Remake | None:
+    """Return what one of the model's optimizers needs done, if any does."""
+    held = model_internals.optimizers(model)
+    wishes = [each._remake() for each in held if isinstance(each, LinkedOptimizer)]
+    return next(filter(None, wishes), None)
+
+
+def another_train_function(model: keras.Model, remake: Remake) -> StepFunction:
     """Return what `remake`, in place of the optimizer's, makes. The model stays."""
     own, _requests[id(model)] = model.train_function, remake
     try:
@@ -74,9 +85,9 @@ def another_train_function(model: keras.Model, remake: Remake) -> TrainFunction:
         model.train_function = own
 
 
-def train_function_for(
-    model: keras.Model, step: Callable[..., Any], **attributes: Any
-) -> TrainFunction:
+def function_for(
+    model: keras.Model, phase: Phase, step: Callable[..., Any], **attributes: Any
+) -> StepFunction:
     """Return what Keras would make if the model had this step and these attributes."""
 
     class StandIn:
@@ -84,12 +95,20 @@ def train_function_for(
         def train_step(self, *arguments: Any) -> Any:
             return step(*arguments)
 
+        test_step = train_step
+
         def __getattr__(self, name: str) -> Any:
             return attributes[name] if name in attributes else getattr(model, name)
 
     stand_in = StandIn()
-    _keras_make_train_function(stand_in, force=True)
-    return stand_in.train_function
+    _KERAS_MAKES[phase](stand_in, force=True)
+    return getattr(stand_in, f"{phase}_function")
+
+
+def find_linked(outer: Any, kind: type[Linked]) -> Linked | None:
+    """Return an optimizer of this kind, which may be inside a `LossScaleOptimizer`."""
+    both = outer, getattr(outer, "inner_optimizer", None)
+    return next((each for each in both if isinstance(each, kind)), None)
 
 
 def _wrap(cls: type, name: str, around: Callable[..., Any]) -> Callable[..., Any]:
@@ -118,19 +137,14 @@ def _set_state_tree(method: Any, model: keras.Model, state_tree: Any) -> None:
 
 
 def _linked(model: keras.Model) -> LinkedOptimizer | None:
-    outer = getattr(model, "optimizer", None)
-    both = outer, getattr(outer, "inner_optimizer", None)
-    return next((each for each in both if isinstance(each, LinkedOptimizer)), None)
+    return find_linked(getattr(model, "optimizer", None), LinkedOptimizer)
 
 
 def _make_train_function(method: Any, model: keras.Model, force: bool = False) -> Any:
     if model.train_function is not None and not force:
         return method(model)
     method(model, force=True)
-    held = model_internals.optimizers(model)
-    wishes = [_requests.pop(id(model), None)]
-    wishes += [each._remake() for each in held if isinstance(each, LinkedOptimizer)]
-    if remake := next(filter(None, wishes), None):
+    if remake := _requests.pop(id(model), None) or optimizers_remake(model):
         model.train_function = remake(model)
 
 
@@ -174,9 +188,10 @@ def _init_subclass(cls: type, /, **kwargs: Any) -> None:
 
 _wrap(keras.Model, "compile", _compile)
 _wrap(keras.Model, "set_state_tree", _set_state_tree)
-_keras_make_train_function = _wrap(
-    keras.Model, "make_train_function", _make_train_function
-)
+_KERAS_MAKES = {
+    "train": _wrap(keras.Model, "make_train_function", _make_train_function),
+    "test": keras.Model.make_test_function,
+}
 _wrap(keras.optimizers.LossScaleOptimizer, "__init__", _make_wrapper)
 _wrap(keras.callbacks.CallbackList, "set_model", _set_model)
 _follow_saving(keras.Model)

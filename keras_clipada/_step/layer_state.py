@@ -5,22 +5,28 @@ from typing import Any
 import keras
 
 from keras_clipada._backends import fit, lists, ops
-from keras_clipada._backends.protocols.fit import Watcher
+from keras_clipada._backends.protocols.fit import Step, Watcher
 from keras_clipada._keras import internals, model_internals
-from keras_clipada._keras.model_link import TrainFunction
+from keras_clipada._keras.model_link import StepFunction
 from keras_clipada._types import Tensor, Variable
 
 # For each layer, its variables with their values from before the step.
 _Written = list[list[tuple[Variable, Tensor]]]
 
 
-def with_finite_state(model: keras.Model) -> TrainFunction:
+def with_finite_state(model: keras.Model) -> StepFunction:
     """Return the model's `train_function`, with `LayerState` in it if it needs one."""
+    plain = fit.plain(model, "train")
+    step = keeping_state_finite(model, plain)
+    return model.train_function if step is plain else fit.function(model, step)
+
+
+def keeping_state_finite(model: keras.Model, step: Step) -> Step:
     state = LayerState(model)
     state.find()
     if state.is_complete and not state.groups:
-        return model.train_function
-    return fit.watched(model, state)
+        return step
+    return fit.watched(model, state, step)
 
 
 class LayerState(Watcher):

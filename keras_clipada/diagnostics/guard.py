@@ -2,15 +2,14 @@
 
 import math
 import warnings
-from functools import partial
 from typing import Any
 
 import keras
 
 from keras_clipada import _checks
-from keras_clipada._backends import fit
 from keras_clipada._keras import model_internals, model_link
 from keras_clipada._step.packed_counters import SkipRun
+from keras_clipada.diagnostics._lending import Lender
 from keras_clipada.diagnostics._undo import Undo
 from keras_clipada.optimizers.base import ClipadaOptimizer, statistics_of
 
@@ -58,27 +57,10 @@ class NonFiniteGuard(model_link.LinkedCallback):
         self._guarded = model = self.model
         self._batches_to_check = self._patience
         _optimizers(model)
-        if undo := getattr(model.train_function, "undo", None):
-            undo.kept.assign(0)
+        _undo(model).kept.assign(0)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        model = self._guarded
-        plain = model.train_function
-        if hasattr(plain, "is_lent"):
-            return  # By another guard.
-        # Kept with the model's function, it is compiled once, and discarded with that.
-        if not hasattr(plain, "guarded"):
-            plain.undo = Undo(model, _optimizers(model))
-            remake = partial(_watched, plain.undo)
-            plain.guarded = model_link.another_train_function(model, remake)
-
-        def once(*arguments: Any) -> Any:
-            # So the model is as it was, however `fit` ends.
-            model.train_function = plain
-            return plain.guarded(*arguments)
-
-        vars(once)["is_lent"] = True
-        model.train_function = once
+        Lender.of(self._guarded, "train").lend(watcher=_undo(self._guarded))
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._batches_to_check -= self._guarded.steps_per_execution
@@ -113,9 +95,7 @@ class NonFiniteGuard(model_link.LinkedCallback):
             logs.update(dict.fromkeys(names, math.nan))
 
     def on_train_end(self, logs: Any = None) -> None:
-        undo = getattr(self.model.train_function, "undo", None)
-        if undo and (kept := int(undo.kept.numpy())):
-            undo.kept.assign(0)
+        if kept := int(_undo(self.model).kept.numpy()):
             warnings.warn(
                 f"NonFiniteGuard kept {kept} batch(es) whose loss was NaN or infinite, "
                 "because their gradients were finite. They have trained the model, and "
@@ -126,8 +106,8 @@ class NonFiniteGuard(model_link.LinkedCallback):
             )
 
 
-def _watched(undo: Undo, model: keras.Model) -> model_link.TrainFunction:
-    return fit.watched(model, undo)
+def _undo(model: keras.Model) -> Undo:
+    return Lender.of(model, "train").part(Undo, lambda: Undo(model, _optimizers(model)))
 
 
 def _keep_backup(callback: keras.callbacks.BackupAndRestore) -> None:

@@ -297,8 +297,7 @@ def skips_spikes(optimizer: ClipadaOptimizer) -> bool:
 
 def find_ours(optimizer: Any) -> ClipadaOptimizer | None:
     """Return our optimizer, which may be inside a `LossScaleOptimizer`."""
-    candidates = optimizer, getattr(optimizer, "inner_optimizer", None)
-    return next((c for c in candidates if isinstance(c, ClipadaOptimizer)), None)
+    return model_link.find_linked(optimizer, ClipadaOptimizer)
 
 
 def statistics_of(optimizer: ClipadaOptimizer) -> Statistics:

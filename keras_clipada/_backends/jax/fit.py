@@ -1,11 +1,13 @@
-"""Around a train step on JAX, which takes the model's state and returns the next."""
+"""Around a step on JAX, which takes the model's state and returns the next."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import keras
 
-from keras_clipada._backends.protocols.fit import StateCopies, Watcher
+from keras_clipada._backends.jax import branches, ops
+from keras_clipada._backends.protocols.fit import Screen, StateCopies, Step, Watcher
 from keras_clipada._keras import model_internals, model_link
 from keras_clipada._types import Tensor, Variable
 
@@ -40,39 +42,86 @@ class _Holding(keras.StatelessScope):
         )
 
 
-def watched(model: keras.Model, watcher: Watcher) -> model_link.TrainFunction:
-    """The watcher's own variables travel at the end of the metrics' variables."""
-    train_step, own = model.train_step, watcher.own_variables()
+def plain(model: keras.Model, phase: model_link.Phase) -> Step:
+    return Step(phase, getattr(model, f"{phase}_step"))
 
-    def step(joined: Any, data: Any) -> Any:
-        groups = (
-            model.trainable_variables,
-            model.non_trainable_variables,
-            model.optimizer.variables if model.optimizer else [],
-            model.metrics_variables,
-            own,
-        )
+
+def watched(model: keras.Model, watcher: Watcher, step: Step) -> Step:
+    own = watcher.own_variables()
+
+    def run(joined: Any, batch: Any) -> Any:
+        groups = (*_groups(model, step), own)
         with _Holding(groups, _split(joined, len(own))) as scope:
             before = watcher.before()
             watcher.prepare()
         *state, values = scope.state()
-        logs, state = train_step(tuple(state), data)
+        logs, state = step.run(tuple(state), batch)
         with _Holding(groups, (*state, values)) as scope:
             verdict = watcher.votes(before)
             watcher.restore(before, verdict)
             return watcher.logs(logs, before, verdict), _join(*scope.state())
 
+    return Step(step.phase, run, (*step.own, *own))
+
+
+def screened(model: keras.Model, screen: Screen, step: Step) -> Step:
+    own = screen.own_variables()
+
+    def run(joined: Any, batch: Any) -> Any:
+        groups = (*_groups(model, step), own)
+        *state, values = _split(joined, len(own))
+        with _Holding(groups, (*state, values)):
+            # Under `jit`, the batch has the rows of all devices.
+            finding, total = screen.examine(batch)
+
+        def take() -> Any:
+            with screen.cleaned(finding, total) as rows:
+                logs, after = step.run(tuple(state), rows)
+            return logs, tuple(map(list, after))
+
+        logs, after = _only_if(screen.is_usable(total), take, tuple(state))
+        with _Holding(groups, (*after, values)) as scope:
+            screen.record(total)
+            return screen.logs(logs, total), _join(*scope.state())
+
+    return Step(step.phase, run, (*step.own, *own))
+
+
+def function(model: keras.Model, step: Step) -> model_link.StepFunction:
+    """The step's own variables travel at the end of the metrics' variables."""
+    own = list(step.own)
     attributes = model_internals.with_more_metrics(model, own)
-    function = model_link.train_function_for(model, step, **attributes)
+    compiled = model_link.function_for(model, step.phase, step.run, **attributes)
 
     def with_own(state: Any, batches: Any) -> Any:
-        logs, joined = function(_join(*state, [v.value for v in own]), batches)
+        logs, joined = compiled(_join(*state, [v.value for v in own]), batches)
         *state, values = _split(joined, len(own))
         for variable, value in zip(own, values, strict=True):
             variable.assign(value)
         return logs, tuple(state)
 
-    return with_own if own else function
+    return with_own if own else compiled
+
+
+def _groups(model: keras.Model, step: Step) -> list[Sequence[Variable]]:
+    """Return the variables of each part of the state that `step` takes."""
+    optimizer = [model.optimizer.variables if model.optimizer else []]
+    return [
+        model.trainable_variables,
+        model.non_trainable_variables,
+        *(optimizer if step.phase == "train" else []),
+        model.metrics_variables,
+    ]
+
+
+def _only_if(condition: Tensor, take: Callable[[], Any], state: Any) -> Any:
+    """Return the logs and the state of `take`, or else the state as it was."""
+    if ops.is_concrete(condition):
+        return take() if condition else (None, state)
+    traced = jax.jit(take)
+    logs, _ = jax.eval_shape(traced)
+    blank = jax.tree.map(lambda x: jax.numpy.zeros(x.shape, x.dtype), logs)
+    return branches.choose(condition, traced, (blank, state))
 
 
 def _join(*parts: Any) -> Any:

@@ -1,12 +1,47 @@
-"""What a backend must supply for work around each train step of a model."""
+"""What a backend must supply for work around each step of a model."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
 
 import keras
 
-from keras_clipada._keras.model_link import TrainFunction
+from keras_clipada._keras.model_link import Phase, StepFunction
 from keras_clipada._types import Tensor, Variable
+
+
+class Step(NamedTuple):
+    """A model's work on one batch. `run` has the arguments of the backend's own step.
+
+    `own` has the variables that it writes, and that the model does not hold.
+    """
+
+    phase: Phase
+    run: Callable[..., Any]
+    own: tuple[keras.Variable, ...] = ()
+
+
+class Screen(Protocol):
+    """Sees each batch before the step, and decides what the step gets.
+
+    `total` is the sum of all replicas' tallies. Only `record` writes, to one replica.
+    """
+
+    def own_variables(self) -> list[keras.Variable]: ...
+
+    def examine(self, batch: Any) -> tuple[Any, Tensor]:
+        """Return its finding on this replica's rows, and a vector that tallies them."""
+
+    def is_usable(self, total: Tensor) -> Tensor:
+        """Say whether the step may change any variable."""
+
+    def cleaned(self, finding: Any, total: Tensor) -> AbstractContextManager[Any]:
+        """Return the scope in which to take the step, which gives its batch."""
+
+    def record(self, total: Tensor) -> None: ...
+
+    def logs(self, logs: Any, total: Tensor) -> Any:
+        """`logs` of a batch that is not usable are None, or have arbitrary values."""
 
 
 class Watcher(Protocol):
@@ -59,5 +94,12 @@ class FitBackend(Protocol):
 
     def state_copies(self) -> StateCopies: ...
 
-    def watched(self, model: keras.Model, watcher: Watcher, /) -> TrainFunction:
-        """Return Keras' `train_function`, which the model has, with `watcher` in it."""
+    def plain(self, model: keras.Model, phase: Phase, /) -> Step:
+        """Return the step of a model that has Keras' own function for this phase."""
+
+    def watched(self, model: keras.Model, watcher: Watcher, step: Step, /) -> Step: ...
+
+    def screened(self, model: keras.Model, screen: Screen, step: Step, /) -> Step: ...
+
+    def function(self, model: keras.Model, step: Step, /) -> StepFunction:
+        """Return what `fit` or `evaluate` can call in place of the model's function."""

@@ -1,13 +1,14 @@
-"""Around a train step on PyTorch, and outside any `torch.compile` of it."""
+"""Around a step on PyTorch, and outside any `torch.compile` of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import torch
 
-from keras_clipada._backends.protocols.fit import StateCopies, Watcher
-from keras_clipada._keras import internals, model_link
+from keras_clipada._backends.protocols.fit import Screen, StateCopies, Step, Watcher
+from keras_clipada._backends.torch.ops import peek
+from keras_clipada._keras import internals, model_internals, model_link
 from keras_clipada._types import Tensor, Variable
 
 
@@ -72,29 +73,81 @@ class _Copies(StateCopies):
 state_copies = _Copies
 
 
-def watched(model: keras.Model, watcher: Watcher) -> model_link.TrainFunction:
-    train_function = model.train_function
+def plain(model: keras.Model, phase: model_link.Phase) -> Step:
+    steps = getattr(model, f"{phase}_function")
+    return Step(phase, lambda batch: steps([batch]))
 
+
+def watched(model: keras.Model, watcher: Watcher, step: Step) -> Step:
+    def run(batch: Any) -> Any:
+        with torch.no_grad():
+            before = watcher.before()
+            watcher.prepare()
+        logs = step.run(batch)
+        with torch.no_grad():
+            verdict = watcher.votes(before)
+            if verdict is not None and _is_shared(model):
+                verdict = _summed(verdict.float()) > 0
+            watcher.restore(before, verdict)
+            return watcher.logs(logs, before, verdict)
+
+    return Step(step.phase, run, (*step.own, *watcher.own_variables()))
+
+
+def screened(model: keras.Model, screen: Screen, step: Step) -> Step:
+    def run(batch: Any) -> Any:
+        with torch.no_grad():
+            finding, tally = screen.examine(batch)
+        total = _summed(tally) if _is_shared(model) else tally
+
+        def take() -> Any:
+            with screen.cleaned(finding, total) as rows:
+                return step.run(rows)
+
+        is_usable = screen.is_usable(total)
+        if (is_known_usable := peek(is_usable)) is None:
+            written = [
+                *model_internals.written(model, step.phase == "train"),
+                *step.own,
+            ]
+            buffers = [x for x in model.buffers() if x.is_floating_point()]
+            logs = _undone_unless(is_usable, take, [v.value for v in written] + buffers)
+        else:
+            logs = take() if is_known_usable else None
+        with torch.no_grad():
+            screen.record(total)
+            return screen.logs(logs, total)
+
+    return Step(step.phase, run, (*step.own, *screen.own_variables()))
+
+
+def function(model: keras.Model, step: Step) -> model_link.StepFunction:
     def steps(batches: Any) -> Any:
         for batch in batches:
-            with torch.no_grad():
-                before = watcher.before()
-                watcher.prepare()
-            logs = train_function([batch])
-            with torch.no_grad():
-                verdict = _on_any_rank(model, watcher.votes(before))
-                watcher.restore(before, verdict)
-                logs = watcher.logs(logs, before, verdict)
+            logs = step.run(batch)
         return logs
 
     return steps
 
 
-def _on_any_rank(model: keras.Model, votes: Any) -> Tensor | None:
+def _undone_unless(
+    condition: torch.Tensor, take: Callable[[], Any], written: list[torch.Tensor]
+) -> Any:
+    """A branch would have the host wait for the device."""
+    written = [x.detach() for x in written]
+    before = list(map(torch.empty_like, written))
+    torch._foreach_copy_(before, written)
+    logs = take()
+    for x, old in zip(written, before, strict=True):
+        torch.where(condition, x, old, out=x)
+    return logs
+
+
+def _is_shared(model: keras.Model) -> bool:
     # From Keras 3.16, which has this attribute, all processes take each step together.
-    is_shared = hasattr(model, "ddp_model") and torch.distributed.is_initialized()
-    if votes is None or not is_shared:
-        return votes
-    counts = votes.float()
-    torch.distributed.all_reduce(counts)
-    return counts > 0
+    return hasattr(model, "ddp_model") and torch.distributed.is_initialized()
+
+
+def _summed(x: Any) -> Any:
+    torch.distributed.all_reduce(x)
+    return x
