@@ -4,6 +4,7 @@
 from keras_clipada import _backends as _backends
 from keras_clipada import theory
 from keras_clipada._clipping.levels import QuantileClipLevel, RelativeClipLevel
+from keras_clipada.diagnostics.clip_rows import ClipRows
 from keras_clipada.diagnostics.guard import NonFiniteGuard
 from keras_clipada.diagnostics.monitor import ClipMonitor
 from keras_clipada.diagnostics.noise import gradient_noise
@@ -46,6 +47,7 @@ __all__ = [
     "ClipRAdaGradD",
     "ClipRAdam",
     "ClipRAdamD",
+    "ClipRows",
     "ClipSGD",
     "Clipped",
     "MatthewsCorrelation",

@@ -3,6 +3,7 @@
 import re
 from importlib.resources import files
 
+import dirty
 import keras
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from accelerators import OPTIMIZERS, eventful, pretend
 from helpers import assert_close, make, module_needs, problem, train
 from test_contract import EVERY_MODE, arguments, check
 
-from keras_clipada import ClipAdam, ClipSGD, RelativeClipLevel
+from keras_clipada import ClipAdam, ClipRows, ClipSGD, RelativeClipLevel
 
 torch = module_needs("torch")
 aten = torch.ops.aten
@@ -183,3 +184,26 @@ def test_no_norm_is_a_dot_product_which_cuda_limits_to_2_to_the_31_entries():
     for mode in ("global", "unit"):
         kernels = watch(ClipAdam(clip_mode=mode), 4, last=1e30)[0]
         assert aten.dot.default not in kernels.run
+
+
+def test_clip_rows_adds_no_read_to_a_step():
+    model = dirty.net(
+        keras.layers.BatchNormalization(), optimizer=ClipAdam(), metrics=["mae"]
+    )
+    x, y = dirty.table()
+    dirty.fit_rows(model, dirty.spoiled(x), y)
+    batch, callback = (torch.tensor(x), torch.tensor(y)), ClipRows()
+
+    def step():
+        with Kernels() as kernels, Reads() as reads:
+            model.train_function([batch])
+        scalars = kernels.run.count(aten._local_scalar_dense.default)
+        return set(kernels.run), (reads.count, scalars, kernels.uploads)
+
+    plain_kernels, plain_waits = step()
+    callback.set_model(model)
+    callback.on_train_batch_begin(0)
+    kernels, waits = step()
+    assert aten.topk.default in kernels - plain_kernels
+    assert waits == plain_waits
+    assert all(map(has_a_kernel_on_mps, kernels - plain_kernels))

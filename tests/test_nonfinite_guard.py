@@ -217,17 +217,19 @@ def test_a_stopped_run_keeps_its_backup_and_a_finished_one_does_not(tmp_path):
 
 
 WITH_NNX = """
-import keras, spoiled
+import dirty, keras, spoiled
 assert keras.config.is_nnx_enabled()
 spoiled.assert_bad_batches_leave_no_trace(spoiled.normalized(), spoiled.normalized())
 spoiled.assert_state_stays_finite(spoiled.normalized(), spoiled.normalized())
+x, y = dirty.table()
+dirty.assert_trains_as_without_bad_rows(dirty.net, (dirty.spoiled(x), y))
 """
 
 
 @only_on("jax")
 @pytest.mark.slow
 @pytest.mark.skipif(KERAS < (3, 16), reason="needs the Keras that fits this Flax")
-def test_with_nnx_enabled_the_guard_and_the_default_work():
+def test_with_nnx_enabled_the_callbacks_and_the_default_work():
     finish_all([start_python("-c", WITH_NNX, KERAS_NNX_ENABLED="true")])
 
 

@@ -1,5 +1,6 @@
 """On eight JAX devices, the weights are those of one device with the whole batch."""
 
+import dirty
 import keras
 import pytest
 import replicas
@@ -81,3 +82,11 @@ def test_the_guard_undoes_a_bad_row_on_any_device(distribution):
 def test_with_no_callback_the_statistics_stay_finite():
     with model_parallel().scope():
         assert_state_stays_finite(normalized(), normalized())
+
+
+@pytest.mark.parametrize(
+    "distribution",
+    [data_parallel, pytest.param(model_parallel, marks=pytest.mark.slow)],
+)
+def test_clip_rows_finds_a_bad_row_on_any_device(distribution):
+    dirty.assert_replicas_equal_one_device(distribution().scope)

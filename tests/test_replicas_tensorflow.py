@@ -3,6 +3,7 @@
 import json
 import socket
 
+import dirty
 import keras
 import numpy as np
 import pytest
@@ -220,3 +221,24 @@ def test_the_monitor_traces_the_norm_of_the_whole_batch(strategy):
     fit(model, (x, x[:, 0]), 2, callbacks=[monitor])
     assert_close(monitor.trace["norm"], [5, 0.5])
     assert list(monitor.trace["variable"]) == ["linear/kernel", "first/kernel"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [112, 97], ids=["short", "empty_replica"])
+def test_clip_rows_finds_a_bad_row_on_either_replica(strategy, rows):
+    dirty.assert_replicas_equal_one_device(strategy.scope, rows)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*That is so many")
+def test_if_one_replica_has_no_good_row_the_batch_changes_nothing(strategy, capsys):
+    with strategy.scope():
+        model = dirty.net(keras.layers.BatchNormalization(), optimizer=ClipAdam())
+    x, y = dirty.table(rows=32)
+    dirty.fit_rows(model, x, y)
+    variables = model.variables + model.optimizer.variables
+    before = copies(strategy, variables)
+    dirty.fit_rows(model, dirty.spoiled(x, rows=range(16, 32)), y)
+    for replica, old in zip(copies(strategy, variables), before, strict=True):
+        assert_close(replica, old, 0)
+    assert "16 in a batch of which one device had no" in capsys.readouterr().out

@@ -6,6 +6,7 @@ As a script, this is one of the two.
 import json
 import sys
 
+import dirty
 import keras
 import numpy as np
 import pytest
@@ -96,7 +97,21 @@ def fully_sharded(rank):
     return str(caught.value)
 
 
-JOBS = {"nan": with_nan_on_one_rank, "fully_shard": fully_sharded}
+def with_bad_rows(rank):
+    x, y = dirty.table()
+    x = dirty.spoiled(dirty.spoiled(x), -999, [31, 100])
+    keras.utils.set_random_seed(0)
+    with keras.distribution.DataParallel(auto_shard_dataset=False).scope():
+        model = dirty.net(metrics=["mae"])
+        history = dirty.fit_rows(model, x[rank::2], y[rank::2], dirty.BATCH // 2)
+        return values(model.weights), history
+
+
+JOBS = {
+    "rows": with_bad_rows,
+    "nan": with_nan_on_one_rank,
+    "fully_shard": fully_sharded,
+}
 
 
 def on_two_ranks(job, folder):
@@ -128,6 +143,17 @@ def test_under_the_guard_both_ranks_drop_and_stop_together(tmp_path):
     first, second = on_two_ranks("nan", tmp_path)
     assert first == second
     assert [state[:2] for state in first] == [[1024, 4], [1024, 9]]
+
+
+@has_dtensor
+@pytest.mark.slow("torch")
+def test_clip_rows_weighs_the_good_rows_of_both_ranks_alike(tmp_path):
+    reference = dirty.net(metrics=["mae"])
+    expected = dirty.fit_good(reference, dirty.table())
+    for weights, history in on_two_ranks("rows", tmp_path):
+        assert history["rows_left_out"] == [4]
+        assert_close(weights, values(reference.weights))
+        assert_close([history[name] for name in expected], expected.values())
 
 
 @pytest.mark.slow("torch")

@@ -1,4 +1,4 @@
-"""The active backend: `ops`, `lists`, `make_runner`, `models` and `fit`.
+"""The active backend: `ops`, `lists`, `make_runner`, `models`, `fit` and `rows`.
 
 `protocols/` says what each does.
 
@@ -15,9 +15,12 @@ if TYPE_CHECKING:
     from keras_clipada._backends.protocols.lists import Lists
     from keras_clipada._backends.protocols.models import ModelBackend
     from keras_clipada._backends.protocols.ops import Backend
+    from keras_clipada._backends.protocols.rows import RowBackend
     from keras_clipada._backends.protocols.runner import Runner
 
-    _Parts = tuple[Backend, type[Lists], type[Runner], ModelBackend, FitBackend]
+    _Parts = tuple[
+        Backend, type[Lists], type[Runner], ModelBackend, FitBackend, RowBackend
+    ]
 
 _SUPPORTED = ("tensorflow", "jax", "torch")
 
@@ -40,23 +43,23 @@ if _NAME not in _SUPPORTED:
 
 
 def _tensorflow() -> "_Parts":
-    from keras_clipada._backends.tensorflow import fit, lists, models, ops, runner
+    from keras_clipada._backends.tensorflow import fit, lists, models, ops, rows, runner
 
-    return ops, lists.TensorFlowLists, runner.TensorFlowRunner, models, fit
+    return ops, lists.TensorFlowLists, runner.TensorFlowRunner, models, fit, rows
 
 
 def _jax() -> "_Parts":
-    from keras_clipada._backends.jax import fit, lists, models, ops, runner
+    from keras_clipada._backends.jax import fit, lists, models, ops, rows, runner
 
-    return ops, lists.JaxLists, runner.JaxRunner, models, fit
+    return ops, lists.JaxLists, runner.JaxRunner, models, fit, rows
 
 
 def _torch() -> "_Parts":
-    from keras_clipada._backends.torch import fit, lists, models, ops, runner
+    from keras_clipada._backends.torch import fit, lists, models, ops, rows, runner
 
-    return ops, lists.TorchLists, runner.TorchRunner, models, fit
+    return ops, lists.TorchLists, runner.TorchRunner, models, fit, rows
 
 
 _load = {"tensorflow": _tensorflow, "jax": _jax, "torch": _torch}[_NAME]
-ops, _Lists, make_runner, models, fit = _load()
+ops, _Lists, make_runner, models, fit, rows = _load()
 lists = _Lists(ops)

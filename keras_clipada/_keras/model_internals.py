@@ -14,6 +14,23 @@ def layers(model: keras.Model) -> list[keras.Layer]:
     return model._flatten_layers()
 
 
+def parts(layer: keras.Layer) -> list[keras.Layer]:
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def is_stock(layer: keras.Layer) -> bool:
+    """Say whether it is one of Keras' layers, with no code of the user's inside."""
+    return all(
+        type(part).__module__.startswith("keras.src.layers")
+        and not isinstance(part, keras.layers.Lambda)
+        for part in layers(layer)
+    )
+
+
+def has_own_trainable_weights(layer: keras.Layer) -> bool:
+    return layer.trainable and any(v.trainable for v in layer._trainable_variables)
+
+
 def layer_state(layer: keras.Layer) -> list[keras.Variable]:
     """Return the weights that this one layer may update by itself."""
     found = list(layer._non_trainable_variables)
@@ -48,23 +65,42 @@ def build_for(model: keras.Model, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 
 
-def build_in_step(model: keras.Model, batch: Any, trains: bool) -> None:
-    """The same for TensorFlow, by a real call, so that it serves any model."""
-    x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
-    parts = [model, model._compile_loss, model._compile_metrics]
-    if not all(part.built for part in filter(None, parts)):
-        with keras.StatelessScope():
-            predictions = predict(model, x)
-            for part in filter(None, parts[1:]):
-                if y is not None and not part.built:
-                    part.build(y, predictions)
-    if trains and not has_own_train_step(model) and not model.optimizer.built:
-        model.optimizer.build(model.trainable_variables)
-
-
 def predict(model: keras.Model, x: Any) -> Any:
     """Call the model in inference mode."""
     return model(x, training=False) if model._call_has_training_arg else model(x)
+
+
+def has_own_loss(model: keras.Model) -> bool:
+    return type(model).compute_loss is not keras.Model.compute_loss
+
+
+def loss(model: keras.Model, x: Any, y: Any, predictions: Any, weights: Any) -> Any:
+    """Return that of its own `compute_loss`, or else of the losses from `compile`."""
+    if has_own_loss(model):
+        return model._compute_loss(x, y, predictions, weights, training=False)
+    if y is None:
+        return None
+    if model._compile_loss is None:
+        raise ValueError(
+            "ClipRows must know each row's loss, or a bad target would go unseen. Give "
+            "`compile` a `loss`, and have `train_step` call `self.compute_loss`. "
+            f"Received: targets, for a {type(model).__name__} with no `loss`"
+        )
+    return model._compile_loss(y, predictions, weights)
+
+
+def compiled_losses(model: keras.Model) -> list[keras.losses.Loss]:
+    entries = getattr(model._compile_loss, "_flat_losses", None) or []
+    return list({id(entry.loss): entry.loss for entry in entries}.values())
+
+
+def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
+    return [model._loss_tracker, *getattr(model._compile_loss, "metrics", [])]
+
+
+def compiled_metrics(model: keras.Model) -> list[keras.metrics.Metric]:
+    """Return the one object that holds those from `compile`, if there are any."""
+    return list(filter(None, [model._compile_metrics]))
 
 
 def written(model: keras.Model, trains: bool) -> list[keras.Variable]:

@@ -1,4 +1,4 @@
-"""Each row's own gradient norm, and a summary of them that never grows."""
+"""Each row's own gradient norm and verdict, and a summary that never grows."""
 
 import math
 from collections.abc import Iterator
@@ -10,6 +10,9 @@ import numpy as np
 from keras_clipada._backends import models
 from keras_clipada._clipping.norms import SHRINK
 from keras_clipada._keras import internals
+from keras_clipada._screening.batches import as_tensors
+from keras_clipada._screening.probe import Probe
+from keras_clipada._screening.verdict import judge
 from keras_clipada.diagnostics._gradients import lower_scales
 from keras_clipada.diagnostics._minibatches import Batch
 
@@ -59,6 +62,23 @@ def row_norms(model: keras.Model, batches: Iterator[Batch]) -> Iterator[RowNorms
         rows = first + np.arange(batch.size)
         yield RowNorms(rows, np.sqrt(squares.sum(axis=1)), squares.argmax(axis=1))
         first += batch.size
+
+
+def screened_rows(
+    model: keras.Model, batches: Iterator[Batch], factor: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows that `ClipRows` would leave out, and those it would clip."""
+    probe = Probe(model, trains=True)
+    weights_of = models.compiled(
+        model, lambda batch: judge(probe, *as_tensors(batch), factor).weights
+    )
+    left_out, clipped, first = [], [], 0
+    for batch in batches:
+        weights = keras.ops.convert_to_numpy(weights_of(tuple(batch.as_tensors())))
+        left_out.append(first + np.flatnonzero(weights == 0))
+        clipped.append(first + np.flatnonzero((weights > 0) & (weights < 1)))
+        first += batch.size
+    return np.concatenate(left_out), np.concatenate(clipped)
 
 
 class Tally:

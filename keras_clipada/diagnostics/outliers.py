@@ -14,7 +14,8 @@ from keras_clipada._keras import internals
 from keras_clipada.diagnostics import plots
 from keras_clipada.diagnostics._gradients import check_compiled, measuring
 from keras_clipada.diagnostics._minibatches import DataSet, minibatches
-from keras_clipada.diagnostics._rows import Tally, row_norms
+from keras_clipada.diagnostics._rows import Tally, row_norms, screened_rows
+from keras_clipada.diagnostics.clip_rows import ClipRows
 
 _HEADINGS = ("row", "norm", "x typical", "mostly in")
 
@@ -32,6 +33,8 @@ class OutlierReport:
         typical_norm: The median of all finite norms. Beyond 65,536 rows, it is that
             of a random sample of so many.
         non_finite: The number of rows whose gradient is not finite, listed or not.
+        left_out: With `clip_rows`, the positions of all rows that it would leave out.
+        clipped: And of those whose loss it would clip. Without it, both are None.
     """
 
     rows: np.ndarray
@@ -39,6 +42,8 @@ class OutlierReport:
     variables: list[str]
     typical_norm: float
     non_finite: int
+    left_out: np.ndarray | None
+    clipped: np.ndarray | None
     _total: int
     _sample: np.ndarray
 
@@ -55,6 +60,16 @@ class OutlierReport:
         return (
             f"Gradients of {self._total:,} rows: the typical norm is "
             f"{self.typical_norm:.3g}. Not finite: {self.non_finite:,}."
+            + self._screening()
+        )
+
+    def _screening(self) -> str:
+        if self.left_out is None or self.clipped is None:
+            return ""
+        return (
+            f" ClipRows would leave out {len(self.left_out):,} rows"
+            f"{_first(self.left_out)}, and clip {len(self.clipped):,}"
+            f"{_first(self.clipped)}."
         )
 
     def _table(self) -> list[tuple[str, ...]]:
@@ -83,6 +98,11 @@ class OutlierReport:
         return f"<p>{self._summary()}</p>{table}{''.join(lines)}</table>"
 
 
+def _first(rows: np.ndarray, most: int = 10) -> str:
+    shown = [*map(str, rows[:most]), *["..."] * (len(rows) > most)]
+    return f" ({', '.join(shown)})" if shown else ""
+
+
 def _times(ratio: float) -> str:
     if not math.isfinite(ratio):
         return "-"
@@ -96,6 +116,7 @@ def gradient_outliers(
     batch_size: int | None = None,
     *,
     top: int = 20,
+    clip_rows: ClipRows | None = None,
     verbose: bool = True,
 ) -> OutlierReport:
     """Find the rows whose gradients are the largest, or are not finite.
@@ -114,8 +135,11 @@ def gradient_outliers(
             set should not shuffle.
         y: The targets, if `x` is arrays.
         batch_size: The most rows to work on at once: 32 for arrays, unless given. It
-            changes the speed and the memory, and not the result.
+            changes the speed and the memory, and not the norms.
         top: The number of rows to report.
+        clip_rows: A `ClipRows`, to learn which rows it would leave out or clip with the
+            model as it is now. It compares the rows of each batch, so give the
+            `batch_size` that you train with.
         verbose: Whether to show a progress bar.
 
     Examples:
@@ -130,6 +154,8 @@ def gradient_outliers(
     """
     check_compiled(model)
     tally = Tally(_checks.integer("top", top, 1))
+    if not isinstance(clip_rows, ClipRows | None):
+        raise _checks.rejected("clip_rows", "a `ClipRows()` or None", clip_rows)
     source = minibatches(x, y, batch_size)
     if isinstance(source, DataSet) and source.changes():
         warnings.warn(
@@ -143,6 +169,11 @@ def gradient_outliers(
         for norms in row_norms(model, source.everything()):
             tally.add(norms)
             progress.add(1)
+        left_out = clipped = None
+        if clip_rows:
+            left_out, clipped = screened_rows(
+                model, source.everything(), clip_rows.factor
+            )
     paths = [internals.path(v) for v in model.trainable_variables]
     return OutlierReport(
         rows=tally.worst.rows,
@@ -150,6 +181,8 @@ def gradient_outliers(
         variables=[paths[position] for position in tally.worst.positions],
         typical_norm=float(np.median(tally.sample)) if tally.finite else math.nan,
         non_finite=tally.non_finite,
+        left_out=left_out,
+        clipped=clipped,
         _total=tally.finite + tally.non_finite,
         _sample=tally.sample,
     )

@@ -216,8 +216,13 @@ class ClipadaOptimizer(model_link.LinkedOptimizer):
         super().finalize_variable_values(var_list)
         if any(member.use_ema for member in internals.with_nested(self)):
             ops.unshare(var_list)
-        skipped = int(self.skipped_steps.numpy())
-        self._skip_warning.end_fit(type(self).__name__, skipped, skips_spikes(self))
+        skipped, steps = (
+            int(keras.ops.convert_to_numpy(x))
+            for x in (self.skipped_steps, self.iterations)
+        )
+        self._skip_warning.end_fit(
+            type(self).__name__, skipped, steps, skips_spikes(self)
+        )
 
     def _step_parts(self) -> StepParts:
         raise NotImplementedError

@@ -1,6 +1,7 @@
 """A model on JAX: its gradients, as pure functions."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -35,6 +36,19 @@ def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
     gradient, state = _pure_gradient(model)
     compiled = jax.jit(gradient)
     return lambda *batch, scale=1.0: compiled(state, batch, scale)
+
+
+def compiled(
+    model: keras.Model, function: Callable[[Any], Any]
+) -> Callable[[Any], Any]:
+    variables = model.variables
+
+    @jax.jit
+    def pure(values: list[Tensor], batch: Any) -> Any:
+        with keras.StatelessScope(list(zip(variables, values, strict=True))):
+            return function(batch)
+
+    return partial(pure, *_values(variables))
 
 
 def row_squares(model: keras.Model) -> RowSquares:

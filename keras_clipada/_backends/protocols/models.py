@@ -23,5 +23,10 @@ class ModelBackend(Protocol):
     def gradient_function(self, model: keras.Model, /) -> Callable[..., list[Tensor]]:
         """Return (x, y, sample_weight, scale=1) -> the gradients of scale * loss."""
 
+    def compiled(
+        self, model: keras.Model, function: Callable[[Any], Any], /
+    ) -> Callable[[Any], Any]:
+        """Return a fast form of a function of a batch, which only reads the model."""
+
     def row_squares(self, model: keras.Model, /) -> RowSquares:
         """Return a function that treats each row as a batch of its own."""

@@ -11,7 +11,7 @@ from keras_clipada._backends.protocols.fit import Screen, StateCopies, Step, Wat
 from keras_clipada._backends.tensorflow.branches import native, selects
 from keras_clipada._backends.tensorflow.ops import assign, read_copy
 from keras_clipada._backends.tensorflow.runner import on_each_device
-from keras_clipada._keras import internals, model_internals, model_link
+from keras_clipada._keras import internals, model_internals, model_link, spying
 from keras_clipada._types import Tensor, Variable
 
 _READS = ("ReadVariableOp", "ResourceGather")
@@ -64,7 +64,7 @@ def screened(model: keras.Model, screen: Screen, step: Step) -> Step:
     own = screen.own_variables()
 
     def run(batch: Any) -> Any:
-        model_internals.build_in_step(model, batch, step.phase == "train")
+        spying.build_by_calling(model, batch)
         finding, tally = screen.examine(batch)
         total = _summed(tally)
 

@@ -45,6 +45,12 @@ def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
     return lambda *batch, scale=1.0: traced(batch, tf.constant(scale))
 
 
+def compiled(
+    model: keras.Model, function: Callable[[Any], Any]
+) -> Callable[[Any], Any]:
+    return _traced(model, function)
+
+
 def row_squares(model: keras.Model) -> RowSquares:
     def of_rows(rows: Any, scale: tf.Tensor, factor: tf.Tensor) -> Tensor:
         def of_row(row: Tensor) -> Tensor:

@@ -85,7 +85,7 @@ def watched(model: keras.Model, watcher: Watcher, step: Step) -> Step:
             watcher.prepare()
         logs = step.run(batch)
         with torch.no_grad():
-            verdict = watcher.votes(before)
+            verdict: Any = watcher.votes(before)
             if verdict is not None and _is_shared(model):
                 verdict = _summed(verdict.float()) > 0
             watcher.restore(before, verdict)

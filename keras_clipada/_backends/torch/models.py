@@ -43,6 +43,12 @@ def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
     return gradient
 
 
+def compiled(
+    model: keras.Model, function: Callable[[Any], Any]
+) -> Callable[[Any], Any]:
+    return torch.no_grad()(function)
+
+
 def row_squares(model: keras.Model) -> RowSquares:
     variables, gradient = model.trainable_variables, gradient_function(model)
     # A wrapped module reads its own parameters, and not those that `vmap` passes in.

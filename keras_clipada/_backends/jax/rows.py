@@ -1,0 +1,76 @@
+"""The rows of a batch on JAX."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.sparse import JAXSparse
+from jax.extend import core
+
+from keras_clipada._backends.protocols.rows import Count
+from keras_clipada._types import Tensor
+
+count: Any = len
+beside = jnp.column_stack
+lenient = nullcontext
+order = jnp.argsort
+running_sum = jnp.cumsum
+
+
+def dense(x: Any) -> Any:
+    if isinstance(x, JAXSparse):
+        return x.todense()
+    return jnp.asarray(x) if isinstance(x, np.ndarray) else x
+
+
+def is_tensor(x: Any) -> bool:
+    return isinstance(x, jax.Array)
+
+
+def positions(count: Count) -> Tensor:
+    return jnp.arange(count, dtype="int32")
+
+
+def fitted(vector: Any, count: Count, otherwise: int = 0) -> Tensor:
+    return vector if len(vector) == count else jnp.full(count, otherwise, vector.dtype)
+
+
+def with_zero_row(table: Tensor) -> Tensor:
+    return jnp.pad(table, [(0, 1), (0, 0)])
+
+
+def take(x: Tensor, positions: Tensor) -> Tensor:
+    return jnp.take(x, positions, axis=0, mode="clip")
+
+
+def largest(x: Any, count: Count) -> Tensor:
+    return jax.lax.top_k(x.T, count)[0].T
+
+
+def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return jnp.mean(x, tuple(axes))
+
+
+def mean_square(x: Any, axes: Sequence[int]) -> Tensor:
+    return mean(jnp.square(x.astype("float32")), axes)
+
+
+def sum(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return jnp.sum(x, tuple(axes))
+
+
+def max(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return jnp.max(x, tuple(axes), initial=-jnp.inf)
+
+
+def trace() -> object:
+    # JAX has moved it since 0.5.
+    name = "get_opaque_trace_state"
+    return getattr(core if hasattr(core, name) else jax.core, name)(None)
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function

@@ -1,0 +1,56 @@
+"""What a backend must supply for work on the rows of a batch: its first axis."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeAlias
+
+from keras_clipada._types import Tensor
+
+# A number of rows. On TensorFlow it is a tensor if the trace does not know it.
+Count: TypeAlias = Any
+
+
+class RowBackend(Protocol):
+    """One module a backend has these names. On a replica, a batch can be empty."""
+
+    def dense(self, x: Any, /) -> Any:
+        """Return an array, sparse or not, as a dense tensor, and others as they are."""
+
+    def is_tensor(self, x: Any, /) -> bool: ...
+    def count(self, x: Tensor, /) -> Count: ...
+    def positions(self, count: Count, /) -> Tensor:
+        """Return 0, 1, 2 and so on, as int32."""
+
+    def fitted(self, vector: Tensor, count: Count, otherwise: int = 0, /) -> Tensor:
+        """Return the vector if it has this length, or else one full of `otherwise`."""
+
+    def take(self, x: Tensor, positions: Tensor, /) -> Tensor: ...
+    def order(self, x: Tensor, /) -> Tensor:
+        """Return the positions that sort a vector. Equal entries keep their order."""
+
+    def running_sum(self, x: Tensor, /) -> Tensor: ...
+    def largest(self, x: Tensor, count: Count, /) -> Tensor:
+        """Return the largest entries of each column, sorted, as the result's rows."""
+
+    def beside(self, vectors: list[Tensor], /) -> Tensor:
+        """Return a table with these columns."""
+
+    def with_zero_row(self, table: Tensor, /) -> Tensor: ...
+
+    # Reductions. With no axes, they return `x`.
+    def mean(self, x: Tensor, axes: Sequence[int], /) -> Tensor: ...
+    def mean_square(self, x: Tensor, axes: Sequence[int], /) -> Tensor:
+        """The result is float32, and so is the arithmetic."""
+
+    def sum(self, x: Tensor, axes: Sequence[int], /) -> Tensor: ...
+    def max(self, x: Tensor, axes: Sequence[int], /) -> Tensor: ...
+
+    # Looking at a model.
+    def trace(self) -> object:
+        """Return what is equal only within one loop's body, branch or mapping."""
+
+    def lenient(self) -> AbstractContextManager[Any]:
+        """Return a scope in which a loss gives NaN for a row that it would refuse."""
+
+    def uncompiled(self, function: Callable[..., Any], /) -> Callable[..., Any]:
+        """Keep a function that changes from step to step out of `torch.compile`."""

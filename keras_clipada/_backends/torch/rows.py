@@ -1,0 +1,95 @@
+"""The rows of a batch on PyTorch."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+
+from keras_clipada._backends.protocols.rows import Count
+from keras_clipada._types import Tensor
+
+count: Any = len
+is_tensor = torch.is_tensor
+beside = torch.column_stack
+trace = torch._C._functorch.maybe_current_level
+uncompiled = torch.compiler.disable
+
+
+class _Lenient(torch.overrides.TorchFunctionMode):
+    """Binary cross-entropy raises an error for a number that is not in [0, 1]."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        options = kwargs or {}
+        if function is not torch.nn.functional.binary_cross_entropy:
+            return function(*args, **options)
+        p, y, *others = args
+        is_valid = (p >= 0) & (p <= 1) & (y >= 0) & (y <= 1)
+        losses = function(
+            p.where(is_valid, 0), y.where(is_valid, 0), *others, **options
+        )
+        return losses.where(is_valid if losses.ndim else is_valid.all(), math.nan)
+
+
+lenient = _Lenient
+
+
+def dense(x: Any) -> Any:
+    if isinstance(x, np.ndarray):
+        x = torch.as_tensor(x)
+    if not torch.is_tensor(x):
+        return x
+    return keras.ops.convert_to_tensor(x.to_dense(), x.dtype)
+
+
+def positions(count: Count) -> Tensor:
+    return keras.ops.arange(count, dtype="int32")
+
+
+def fitted(vector: torch.Tensor, count: Count, otherwise: int = 0) -> Tensor:
+    return vector if len(vector) == count else vector.new_full([count], otherwise)
+
+
+def with_zero_row(table: torch.Tensor) -> Tensor:
+    return torch.nn.functional.pad(table, (0, 0, 0, 1))
+
+
+def take(x: torch.Tensor, positions: Tensor) -> Tensor:
+    return x.index_select(0, positions)
+
+
+def order(x: torch.Tensor) -> Tensor:
+    return x.argsort(stable=True).int()
+
+
+def running_sum(x: torch.Tensor) -> Tensor:
+    return x.cumsum(0, dtype=x.dtype)
+
+
+def largest(x: torch.Tensor, count: Count) -> Tensor:
+    return x.topk(count, dim=0).values
+
+
+def mean(x: torch.Tensor, axes: Sequence[int]) -> Tensor:
+    return x.mean(tuple(axes)) if axes else x
+
+
+def mean_square(x: torch.Tensor, axes: Sequence[int]) -> Tensor:
+    x = x.float()
+    # A norm makes no array of squares, but is slow unless it takes the last axis.
+    if x.ndim - 1 not in axes:
+        return mean(x * x, axes)
+    entries = math.prod(x.shape[axis] for axis in axes)
+    return torch.linalg.vector_norm(x, dim=tuple(axes)) ** 2 / entries
+
+
+def sum(x: torch.Tensor, axes: Sequence[int]) -> Tensor:
+    return x.sum(tuple(axes), dtype=x.dtype) if axes else x
+
+
+def max(x: torch.Tensor, axes: Sequence[int]) -> Tensor:
+    return x.amax(tuple(axes)) if axes else x

@@ -1,0 +1,152 @@
+"""A callback that keeps bad rows out of each batch."""
+
+import math
+import warnings
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_clipada import _checks
+from keras_clipada._keras import model_link
+from keras_clipada._keras.model_link import Phase
+from keras_clipada._screening.screen import FAILURES, Counts, RowScreen
+from keras_clipada.diagnostics import _row_messages as messages
+from keras_clipada.diagnostics._lending import Lender
+
+
+class ClipRows(model_link.LinkedCallback):
+    """Keeps bad rows out of each batch, so that dirty data trains like clean data.
+
+    Before each step, one more forward pass looks at each row:
+
+    - If its activations or its loss are not finite, it is left out.
+    - If a feature is out of place in its column, and the row's activations or its loss
+      are wild, it is left out.
+    - If its target is out of place and its loss is wild, it is clipped: it gets a
+      weight that bounds its loss and its pull.
+
+    A row that is left out reaches no gradient, no layer's state and no logged number.
+    In validation, only rows that are not finite are left out. Each epoch's logs get
+    `rows_left_out`, `rows_clipped` and `val_rows_left_out`, and a summary is printed at
+    the end. It works with any optimizer.
+
+    Args:
+        factor: How far beyond the rest of its batch a row must lie to be wild. Its
+            activations must be this many times the usual, or its loss the square of
+            that, as a squared error would be.
+
+    Examples:
+        >>> import keras, numpy as np
+        >>> from keras_clipada import ClipRows
+        >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        >>> model.compile("adam", "mse")
+        >>> x, y = np.ones((100, 2)), np.ones(100)
+        >>> x[7, 0], x[40, 1] = np.nan, -999
+        >>> callbacks = [ClipRows()]
+        >>> run = model.fit(x, y, 50, verbose=0, callbacks=callbacks)
+        ClipRows left out 2 of 100 training rows (2%): 1 with a NaN ...
+        >>> run.history["rows_left_out"]
+        [2]
+    """
+
+    def __init__(self, factor: float = 20.0) -> None:
+        super().__init__()
+        self.factor = _checks.number("factor", factor, "(1, 1e18]")
+
+    def set_model(self, model: keras.Model) -> None:
+        super().set_model(model)
+        # On JAX, each reading of `self.model` would copy the state into its variables.
+        self._screened = model
+        self._is_fitting = False
+        self._validation: Counts | None = None
+        self._totals = {"train": Counts(), "test": Counts()}
+        self._has_warned: set[str] = set()
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        check_can_screen(self._screened, "train")
+        self._is_fitting = True
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._screen("train").reset()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        Lender.of(self._screened, "train").lend(screen=self._screen("train"))
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        check_can_screen(self._screened, "test")
+        self._screen("test").reset()
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        Lender.of(self._screened, "test").lend(screen=self._screen("test"))
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._validation = counts = self._screen("test").fetch()
+        if self._is_fitting:
+            return
+        if counts.rows and counts.left_out == counts.rows:
+            # `evaluate` would return a loss of 0, and takes no changes from a callback.
+            raise ValueError(messages.nothing_to_evaluate(counts))
+        self._close("test", counts, {})
+        self._summarize("test")
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        logs = {} if logs is None else logs
+        counts = self._close("train", self._screen("train").fetch(), logs)
+        logs.update(rows_left_out=counts.left_out, rows_clipped=counts.clipped)
+        if self._validation is not None:
+            counts = self._close("test", self._validation, logs)
+            logs["val_rows_left_out"], self._validation = counts.left_out, None
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._summarize("train", "test")
+
+    def _screen(self, phase: Phase) -> RowScreen:
+        model, factor = self._screened, self.factor if phase == "train" else None
+        return Lender.of(model, phase).part(factor, lambda: RowScreen(model, factor))
+
+    def _close(self, phase: Phase, counts: Counts, logs: dict[str, Any]) -> Counts:
+        """End one pass over the data. Return the counts that are the rows' fault."""
+        has_no_loss = counts.rows > 0 and counts.left_out == counts.rows
+        if counts.left_out and self._has_lost_its_weights(counts):
+            counts, has_no_loss = counts._replace(bad_data=0, bad_result=0), True
+            self._warn_once("model", messages.DIVERGED)
+        elif counts.failures and counts.failures >= min(FAILURES, counts.batches):
+            counts, has_no_loss = counts._replace(bad_result=0), True
+            self._warn_once("model", messages.FAILS_ON_ALL_ROWS)
+        if has_no_loss:
+            # A mean over no rows reads 0, which would pass for the best loss so far.
+            prefix = "" if phase == "train" else "val_"
+            names = [prefix + name for name in self.model.get_metrics_result()]
+            logs.update({name: math.nan for name in names if name in logs})
+        if warning := messages.too_many(phase, counts):
+            self._warn_once(phase, warning)
+        self._totals[phase] = Counts(*np.add(self._totals[phase], counts).tolist())
+        return counts
+
+    def _has_lost_its_weights(self, counts: Counts) -> bool:
+        if not counts.failures and counts.left_out < counts.rows:
+            return False
+        weights = self.model.trainable_weights
+        return not all(np.isfinite(v.numpy()).all() for v in weights)
+
+    def _warn_once(self, subject: str, message: str) -> None:
+        if subject not in self._has_warned:
+            self._has_warned.add(subject)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _summarize(self, *phases: Phase) -> None:
+        is_verbose = bool((self.params or {}).get("verbose"))
+        for phase in phases:
+            counts = self._totals[phase]
+            if counts.left_out or counts.clipped or (counts.rows and is_verbose):
+                print(messages.summary(phase, counts))
+
+
+def check_can_screen(model: keras.Model, phase: Phase) -> None:
+    if type(model).call is keras.Model.call:
+        raise ValueError(
+            "ClipRows judges a row by calling the model on it, so the model needs a "
+            "`call` method. For a GAN or another model that has only a `train_step`, "
+            f"use NonFiniteGuard. Received: a {type(model).__name__}, which has none"
+        )

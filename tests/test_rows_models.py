@@ -1,0 +1,287 @@
+"""`ClipRows` serves each kind of model and data, or says why it cannot."""
+
+import keras
+import numpy as np
+import pytest
+from dirty import (
+    BAD_ROWS,
+    assert_trains_as_without_bad_rows,
+    fit_good,
+    fit_rows,
+    net,
+    spoiled,
+    table,
+    twice,
+)
+from helpers import BACKEND, assert_close, only_on, values
+from scipy import sparse
+
+from keras_clipada import ClipAdam, ClipRows
+
+layers, ops = keras.layers, keras.ops
+
+
+def compiled(model, loss="mse", **options):
+    model.compile(keras.optimizers.SGD(0.02), loss, **options)
+    return model
+
+
+class Affine(layers.Layer):
+    def build(self, shape):
+        self.kernel = self.add_weight((shape[-1], 3))
+
+    def call(self, x):
+        return x @ self.kernel
+
+
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.first = keras.Sequential([Affine()])
+        self.last = layers.Dense(1, kernel_regularizer="l2")
+
+    def call(self, x):
+        return self.last(ops.tanh(self.first(x)))
+
+
+class OwnLoss(Subclassed):
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return 3 * super().compute_loss(x, y, y_pred, sample_weight)
+
+
+class OwnStep(Subclassed):
+    """As most do, it takes a batch for a pair, and leaves no room for weights."""
+
+    def train_step(self, *arguments):
+        x, y = arguments[-1]
+        return super().train_step(*arguments[:-1], (x, y))
+
+
+@pytest.mark.slow(unless=lambda kind: kind is Subclassed and BACKEND == "tensorflow")
+@pytest.mark.parametrize("kind", [Subclassed, OwnLoss, OwnStep])
+def test_a_subclassed_model_is_built_by_its_first_dirty_batch(kind):
+    x, y = table()
+    data = spoiled(spoiled(x, -999, [0, 70]), rows=[31]), spoiled(y, rows=[100])
+    history = fit_rows(model := compiled(kind()), *data)
+    keras.utils.set_random_seed(0)
+    expected = fit_good(reference := compiled(kind()), (x, y))
+    assert history["rows_left_out"] == [4]
+    assert_close(history["loss"], expected["loss"])
+    assert_close(values(model.weights), values(reference.weights))
+
+
+@pytest.mark.slow("tensorflow")
+def test_dicts_and_several_outputs():
+    def make():
+        inputs = {
+            "a": keras.Input((4,), name="a"),
+            "id": keras.Input((), dtype="int32", name="id"),
+        }
+        both = layers.Concatenate()([inputs["a"], layers.Embedding(9, 2)(inputs["id"])])
+        outputs = {
+            "size": layers.Dense(1)(both),
+            "kind": layers.Dense(3, "softmax")(both),
+        }
+        losses = {"size": "mse", "kind": "sparse_categorical_crossentropy"}
+        options = {
+            "metrics": {"kind": "accuracy"},
+            "loss_weights": {"size": 0.5, "kind": 2},
+        }
+        return compiled(keras.Model(inputs, outputs), losses, **options)
+
+    # TensorFlow's mean of an output's loss is by batch, so they have one size.
+    x, y = table(rows=128)
+    ids = np.arange(len(x), dtype="int32") % 9
+    x = {"a": spoiled(x, -999, [0, 40]), "id": ids}
+    y = {"size": spoiled(y, rows=[70, 100]), "kind": ids % 3}
+    assert_trains_as_without_bad_rows(make, (x, y), [0, 40, 70, 100])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weighted", [False, True])
+def test_token_sequences_keep_their_masks(weighted):
+    def make():
+        parts = [
+            keras.Input((6,), dtype="int32"),
+            layers.Embedding(9, 4, mask_zero=True),
+        ]
+        return compiled(keras.Sequential([*parts, layers.Dense(1)]), metrics=["mae"])
+
+    rng = np.random.default_rng(0)
+    x = rng.integers(1, 9, (112, 6), "int32")
+    x[:, 4:] = 0
+    y = np.where(x, rng.normal(size=x.shape), -999).astype("float32")[..., None]
+    weights = [rng.random(x.shape, "float32")] * weighted
+    model = assert_trains_as_without_bad_rows(make, (x, spoiled(y), *weights))
+    assert model.history.history["loss"][0] < 2
+
+
+@pytest.mark.slow
+def test_a_class_to_ignore_stays_ignored():
+    loss = keras.losses.SparseCategoricalCrossentropy(True, ignore_class=-1)
+
+    def make():
+        return net(layers.RepeatVector(2), loss=loss, outputs=3)
+
+    x, y = table()
+    y = np.column_stack([np.int32(y > 0), np.full(len(y), -1, "int32")])
+    assert_trains_as_without_bad_rows(make, (spoiled(x), y))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: layers.Conv1D(2, 2),
+        lambda: layers.Bidirectional(layers.LSTM(2)),
+        lambda: layers.TimeDistributed(keras.Sequential([Affine(), layers.Dense(2)])),
+    ],
+    ids=["convolution", "recurrent", "mapped"],
+)
+def test_a_sequence_in_the_wrong_units_is_left_out(layer):
+    def make():
+        parts = [keras.Input((3, 4)), layer(), layers.Flatten(), layers.Dense(1)]
+        return compiled(keras.Sequential(parts))
+
+    x, y = table(features=12)
+    x[BAD_ROWS] *= 1000
+    assert_trains_as_without_bad_rows(make, (x.reshape(-1, 3, 4), y))
+
+
+@pytest.mark.slow
+def test_a_row_that_the_model_turns_into_nan_is_left_out():
+    x, y = table()
+
+    def make():
+        return net(layers.Lambda(ops.log))
+
+    assert_trains_as_without_bad_rows(make, (spoiled(np.exp(x), 0.0), y))
+
+
+@pytest.mark.slow
+def test_a_loss_that_is_one_number_loses_the_rows_with_a_nan():
+    x, y = table()
+    model = net(loss=lambda y, p: ops.mean((y - p) ** 2))
+    history = fit_rows(model, spoiled(x, rows=[0]), spoiled(y, rows=[1, 70]))
+    assert history["rows_left_out"] == [3]
+    assert np.isfinite(history["loss"]).all()
+
+
+@pytest.mark.slow
+def test_a_model_with_no_targets_loses_the_rows_with_a_nan():
+    class Autoencoder(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = layers.Dense(4)
+
+        def call(self, x):
+            self.add_loss(ops.mean((self.dense(x) - x) ** 2))
+            return x
+
+    history = fit_rows(compiled(Autoencoder(), None), spoiled(table()[0]))
+    assert history["rows_left_out"] == [4]
+    assert np.isfinite(history["loss"]).all()
+
+
+@pytest.mark.slow
+def test_a_sparse_matrix_trains_as_the_dense_one():
+    x, y = table()
+    model, reference = twice(net)
+    fit_rows(model, sparse.csr_matrix(spoiled(x)), y)
+    fit_good(reference, (x, y))
+    assert_close(values(model.weights), values(reference.weights))
+
+
+@only_on("tensorflow")
+@pytest.mark.slow
+def test_strings_go_with_their_rows():
+    import tensorflow as tf
+
+    def make():
+        words = layers.TextVectorization(vocabulary=["a", "b"], output_mode="count")
+        return compiled(
+            keras.Sequential(
+                [keras.Input((1,), dtype="string"), words, layers.Dense(1)]
+            )
+        )
+
+    y = table()[1]
+    x = tf.constant([["a b" if value > 0 else "b"] for value in y[:, 0]])
+    model, reference = twice(make)
+    assert fit_rows(model, x, spoiled(y))["rows_left_out"] == [4]
+    for start in range(0, len(y), 32):
+        rows = np.setdiff1d(np.arange(len(y))[start : start + 32], BAD_ROWS)
+        reference.fit(tf.gather(x, rows), y[rows], verbose=0)
+    assert_close(values(model.weights), values(reference.weights))
+
+
+@only_on("torch")
+def test_a_pytorch_module_keeps_bad_rows_out_of_its_statistics():
+    import torch
+
+    norm = torch.nn.BatchNorm1d(4)
+    x, y = table()
+    model = net(layers.TorchModuleWrapper(norm, output_shape=(None, 4)))
+    steps = int(norm.num_batches_tracked)
+    assert fit_rows(model, spoiled(x, -999), y)["rows_left_out"] == [4]
+    assert int(norm.num_batches_tracked) == steps + 4
+    assert norm.running_var.max() < 2
+
+
+@only_on("torch")
+@pytest.mark.slow("torch")
+def test_torch_compile_gets_the_good_rows(monkeypatch):
+    import torch
+
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f: compile_(f, backend="aot_eager"))
+    x, y = table()
+    model, reference = twice(lambda: net(metrics=["mae"]))
+    model.jit_compile = True
+    history, expected = fit_rows(model, spoiled(x), y), fit_good(reference, (x, y))
+    assert_close([history[name] for name in expected], expected.values())
+    assert_close(values(model.weights), values(reference.weights))
+
+
+def test_a_model_without_call_is_refused():
+    class Gan(keras.Model):
+        def train_step(self, *arguments):
+            raise AssertionError
+
+    model = Gan()
+    model.built = True
+    model.compile(ClipAdam())
+    with pytest.raises(ValueError, match="needs a `call` method"):
+        keras.callbacks.CallbackList([ClipRows()], model=model).on_train_begin()
+
+
+def test_a_step_with_targets_and_no_compiled_loss_is_refused():
+    class Hidden(Subclassed):
+        def train_step(self, *arguments):
+            raise AssertionError
+
+    model = Hidden()
+    model(table()[0])
+    model.compile("sgd")
+    with pytest.raises(ValueError, match="must know each row's loss"):
+        fit_rows(model, *table())
+
+
+def test_a_step_that_ignores_its_compiled_loss_is_refused():
+    class Ignoring(Subclassed):
+        def train_step(self, *arguments):
+            return ({}, arguments[0]) if BACKEND == "jax" else {}
+
+    with pytest.raises(ValueError, match="must use that one"):
+        fit_rows(compiled(Ignoring()), *table())
+
+
+def test_a_part_without_rows_is_refused():
+    class Graph(Subclassed):
+        def call(self, x):
+            return super().call(x[0])
+
+    x, y = table()
+    batches = (((x, np.ones((3, 3), "float32")), y) for _ in range(9))
+    with pytest.raises(ValueError, match="rows on their first axis"):
+        fit_rows(compiled(Graph()), batches, batch=None, steps_per_epoch=1)
