@@ -69,10 +69,9 @@ def callback_costs(model: keras.Model, x: Any, y: Any, batch_size: int) -> str:
     return f"over a step of {step:.2f} ms: {', '.join(ratios)}"
 
 
-def albert() -> str:
+def albert_task(rows: int, tokens: int) -> tuple[keras.Model, Any, np.ndarray]:
     from keras_hub import models
 
-    rows, tokens = 512, 16
     backbone = models.AlbertBackbone(30_000, 12, 12, 128, 768, 3072)
     task = models.AlbertTextClassifier(backbone, num_classes=2)
     model = keras.Model(task.input, task.output)
@@ -82,7 +81,7 @@ def albert() -> str:
         "segment_ids": np.zeros((rows, tokens), "int32"),
         "padding_mask": np.ones((rows, tokens), "int32"),
     }
-    return outliers_over_epoch(model, x, RNG.integers(2, size=rows), 16)
+    return model, x, RNG.integers(2, size=rows)
 
 
 def resnet() -> str:
@@ -97,7 +96,7 @@ def resnet() -> str:
 
 PARTS = {
     "dense": lambda: outliers_over_epoch(*dense_net(100_000), 32),
-    "albert": albert,
+    "albert": lambda: outliers_over_epoch(*albert_task(512, 16), 16),
     "callbacks": lambda: callback_costs(*dense_net(32_000), 32),
     "normalized": lambda: callback_costs(*dense_net(32_000, normalizes=True), 32),
     "resnet": resnet,

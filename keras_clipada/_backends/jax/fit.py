@@ -1,14 +1,16 @@
 """Around a step on JAX, which takes the model's state and returns the next."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import jax
 import keras
 
-from keras_clipada._backends.jax import branches, ops
+from keras_clipada._backends.jax import ops
 from keras_clipada._backends.protocols.fit import Screen, StateCopies, Step, Watcher
-from keras_clipada._keras import model_internals, model_link
+from keras_clipada._keras import model_internals, model_link, spying
 from keras_clipada._types import Tensor, Variable
 
 
@@ -79,7 +81,7 @@ def screened(model: keras.Model, screen: Screen, step: Step) -> Step:
                 logs, after = step.run(tuple(state), rows)
             return logs, tuple(map(list, after))
 
-        logs, after = _only_if(screen.is_usable(total), take, tuple(state))
+        logs, after = _only_if(model, screen.is_usable(total), take, tuple(state))
         with _Holding(groups, (*after, values)) as scope:
             screen.record(total)
             return screen.logs(logs, total), _join(*scope.state())
@@ -114,14 +116,35 @@ def _groups(model: keras.Model, step: Step) -> list[Sequence[Variable]]:
     ]
 
 
-def _only_if(condition: Tensor, take: Callable[[], Any], state: Any) -> Any:
-    """Return the logs and the state of `take`, or else the state as it was."""
+def _only_if(
+    model: keras.Model, condition: Tensor, take: Callable[[], Any], state: Any
+) -> Any:
+    """Return the logs and the state of `take`, or else the state as it was.
+
+    In a branch, a CPU's convolutions take ten times as long. So only the optimizer gets
+    one, in which it can update in place, and the rest of the state is selected.
+    """
     if ops.is_concrete(condition):
         return take() if condition else (None, state)
-    traced = jax.jit(take)
-    logs, _ = jax.eval_shape(traced)
-    blank = jax.tree.map(lambda x: jax.numpy.zeros(x.shape, x.dtype), logs)
-    return branches.choose(condition, traced, (blank, state))
+    chosen: dict[int, Tensor] = {}
+
+    def apply_if(apply: Any, slots: Any, gradients: Any, weights: Any) -> Any:
+        update = partial(apply, slots, gradients, weights)
+        result = ops.compute_if(condition, update, (list(weights), list(slots)))
+        chosen.update((id(x), x) for x in jax.tree.leaves(result))
+        return result
+
+    def select(new: Tensor, old: Tensor) -> Tensor:
+        return new if new is old or id(new) in chosen else ops.where(condition, new, old)
+
+    # A step of the user's may give the optimizer other weights than those it got.
+    with (
+        nullcontext()
+        if model_internals.has_own_train_step(model) or not model.optimizer
+        else spying.intercepted(model.optimizer, "stateless_apply", apply_if)
+    ):
+        logs, after = take()
+    return logs, jax.tree.map(select, after, state)
 
 
 def _join(*parts: Any) -> Any:
