@@ -105,6 +105,40 @@ def test_the_diagnostics_benchmark(run):
     assert re.search(rf"guard {NUMBER} monitor {NUMBER} unprotected {NUMBER}", text)
 
 
+@once
+def test_the_benchmark_of_what_clip_rows_costs(run):
+    def tiny_net():
+        return *load("speed.diagnostics").dense_net(64), 32
+
+    text = run(
+        "speed.rows",
+        MODELS={"dense": tiny_net},
+        ROUNDS=1,
+        in_a_fresh_process=lambda function, *arguments: function(*arguments),
+    )
+    assert re.search(rf"dense: {NUMBER} times an epoch of \d+ ms, and {NUMBER} ", text)
+
+
+@on_jax
+def test_the_benchmark_of_dirty_rows(run, tmp_path):
+    tasks, plot = load("rows.data").TASKS, tmp_path / "plot.png"
+    digits = tasks["optdigits"]._replace(epochs=0)
+    with mock.patch.dict(tasks, {"optdigits": digits}, clear=True):
+        text = run(
+            "rows.dirty",
+            *("--out", tmp_path, "--plot", plot, "--methods", "ClipRows", "auto"),
+            BATCH_SIZES=[64],
+            NORMALIZES=[False],
+            SHARES=[0.01],
+            SEEDS=2,
+            in_parallel=map,
+        )
+    assert re.search(
+        r"Share of dirty cells that pass\n.*ClipRows\noptdigits +1\n", text
+    )
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
 @on_jax
 def test_the_networks_benchmark(run, tmp_path):
     compare = load("networks.compare")

@@ -14,9 +14,17 @@ from dirty import (
     table,
     twice,
 )
-from helpers import assert_close, everything, several_steps, values
+from helpers import (
+    BACKEND,
+    assert_close,
+    everything,
+    fit,
+    only_on,
+    several_steps,
+    values,
+)
 
-from keras_clipada import ClipAdam, ClipRows, ClipSGD, NonFiniteGuard
+from keras_clipada import ClipAdam, ClipMonitor, ClipRows, ClipSGD, NonFiniteGuard
 
 layers = keras.layers
 
@@ -125,6 +133,10 @@ def test_a_batch_with_no_good_row_changes_nothing(name, either_path):
         optimizer = keras_own if name == "keras" else ClipAdam(clip_level="auto")
         front = layers.BatchNormalization(), layers.Dropout(0.5, seed=1)
         options = {"loss": "bce", "activation": "sigmoid", "metrics": ["mae"]}
+        options["jit_compile"] = BACKEND == "jax" or (BACKEND, name) == (
+            "tensorflow",
+            "keras",
+        )
         return net(*front, optimizer=optimizer, **options)
 
     x, y = table()
@@ -149,6 +161,7 @@ def test_a_batch_with_no_good_row_changes_nothing(name, either_path):
     [
         pytest.param({"steps_per_execution": 3}, marks=several_steps),
         {"run_eagerly": True},
+        pytest.param({"jit_compile": True}, marks=only_on("tensorflow")),
     ],
     ids=str,
 )
@@ -187,6 +200,17 @@ def test_mixed_precision_keeps_its_loss_scale(policy):
         )
         == 4
     )
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*That is so many")
+def test_the_monitor_sees_only_the_steps_that_were_taken():
+    (x, y), bad_rows = table(), range(BATCH, 2 * BATCH)
+    model, reference = twice(lambda: net(optimizer=ClipSGD(0.02)))
+    history = fit_rows(model, spoiled(x, rows=bad_rows), y, callbacks=[ClipMonitor()])
+    good = (np.delete(a, bad_rows, 0) for a in (x, y))
+    expected = fit(reference, tuple(good), BATCH, callbacks=[ClipMonitor()]).history
+    assert_close([history[name] for name in expected], expected.values())
 
 
 @pytest.mark.slow

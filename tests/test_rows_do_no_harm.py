@@ -92,9 +92,10 @@ def test_a_rare_class(loss, class_weight):
 
 
 @pytest.mark.parametrize("batch", [32, 512])
-def test_claims_that_are_mostly_zero(batch):
+def test_claims_that_are_mostly_zero_beside_skewed_features(batch):
     x, y = table(ROWS)
-    assert_no_harm(clipped, x, np.float32(draw(0.04, (ROWS, 1)) * np.exp(7 + y)), batch)
+    claims = np.float32(draw(0.04, (ROWS, 1)) * np.exp(7 + y))
+    assert_no_harm(clipped, np.exp(1.5 * x) / 30, claims, batch)
 
 
 @pytest.mark.parametrize("share", [0.01, 0.9])

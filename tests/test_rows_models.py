@@ -149,6 +149,21 @@ def test_a_sequence_in_the_wrong_units_is_left_out(layer):
 
 
 @pytest.mark.slow
+def test_one_placeholder_among_ten_thousand_pixels_is_left_out():
+    def make():
+        parts = [
+            keras.Input((100, 100, 1)),
+            layers.Conv2D(1, 4, 4),
+            layers.GlobalAvgPool2D(),
+        ]
+        return compiled(keras.Sequential(parts))
+
+    x, y = table(features=10_000)
+    x = spoiled(x, -999).reshape(-1, 100, 100, 1)
+    assert_trains_as_without_bad_rows(make, (x, y))
+
+
+@pytest.mark.slow
 def test_a_row_that_the_model_turns_into_nan_is_left_out():
     x, y = table()
 

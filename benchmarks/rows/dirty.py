@@ -32,6 +32,7 @@ from benchmarks.rows.data import TASKS, Task
 from keras_clipada import ClipAdam, ClipRows
 
 BATCH_SIZES = (32, 512, 2048)
+NORMALIZES = (False, True)
 SHARES = (0.001, 0.01, 0.05)
 SEEDS = 5
 FEWEST_STEPS, MOST_STEPS, STEPS_A_CALL = 60, 1500, 20
@@ -164,6 +165,12 @@ def measure(out: Path, case: tuple[str, int, bool, str]) -> Path:
     return path
 
 
+def in_parallel(function: Any, cases: Any) -> list[Any]:
+    # A process keeps all that it has compiled, so each one is replaced in time.
+    with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=12) as pool:
+        return pool.map(function, cases, chunksize=1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
@@ -172,13 +179,8 @@ def main() -> None:
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    cases = itertools.product(
-        options.tasks, BATCH_SIZES, (False, True), options.methods
-    )
-    context = multiprocessing.get_context("spawn")
-    # A process keeps all that it has compiled, so each one is replaced in time.
-    with context.Pool(2, maxtasksperchild=12) as pool:
-        paths = pool.map(partial(measure, options.out), cases, chunksize=1)
+    cases = itertools.product(options.tasks, BATCH_SIZES, NORMALIZES, options.methods)
+    paths = in_parallel(partial(measure, options.out), cases)
     tables = [
         pd.read_csv(p, keep_default_na=False, na_values=[""], dtype={"kind": str})
         for p in paths

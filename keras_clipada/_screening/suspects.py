@@ -5,6 +5,8 @@ is wild as well, so a long tail under a logarithm does no harm. And a wild respo
 alone is not enough, so a rare class or a sparse amount does none either.
 """
 
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 from keras_clipada._backends import ops, rows
@@ -25,9 +27,16 @@ _PLACEHOLDERS = (-99, -999, -9999, -99999, -999999)
 
 
 class Suspects(NamedTuple):
-    """`skew` is the largest ratio between the quartiles of a positive column."""
+    """What the numbers of a batch show by themselves.
+
+    Attributes:
+        rows: Says of each row whether it is a suspect.
+        placeholders: And whether it holds a number such as -999.
+        skew: The largest ratio between the quartiles of a positive column.
+    """
 
     rows: Tensor
+    placeholders: Tensor
     skew: Tensor
 
 
@@ -35,8 +44,11 @@ def suspects(nest: Any, count: Count, factor: float) -> Suspects:
     tables = map(_as_table, batches.numbers(nest, "float", "int"))
     each = [_in_table(table, count, factor) for table in tables]
     skew = ops.max(ops.stack([ops.cast(1.0, "float32"), *(s.skew for s in each)]))
-    flags = batches.in_any([s.rows for s in each], count)
-    return Suspects(flags, ops.minimum(skew, _MOST_SKEW))
+    return Suspects(
+        rows=batches.in_any([s.rows for s in each], count),
+        placeholders=batches.in_any([s.placeholders for s in each], count),
+        skew=ops.minimum(skew, _MOST_SKEW),
+    )
 
 
 def _as_table(x: Tensor) -> Tensor:
@@ -61,11 +73,10 @@ def _in_table(table: Tensor, count: Count, factor: float) -> Suspects:
     width = ops.where(is_dense & (high > low), high - low, _SPARSE_WIDTH * size)
     reach = _FENCE * factor * width
     is_beyond = (table > high + reach) | (table < low - reach)
-    found = is_beyond & (table != 0) & (filled >= _FEWEST)
-    for placeholder in _PLACEHOLDERS:
-        found = found | (table == placeholder)
+    odd = batches.any_in_row(is_beyond & (table != 0) & (filled >= _FEWEST))
+    placeholders = batches.any_in_row(reduce(or_, (table == p for p in _PLACEHOLDERS)))
     skew = ops.max(ops.where((low > 0) & (filled > 0), high / low, 1.0))
-    return Suspects(batches.any_in_row(found), skew)
+    return Suspects(odd | placeholders, placeholders, skew)
 
 
 def _quartile(sample: Tensor, filled: Tensor) -> Tensor:

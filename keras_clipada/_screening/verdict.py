@@ -50,15 +50,17 @@ def judge(probe: Probe, batch: Any, count: Count, factor: float | None) -> Verdi
     response = probe.respond(batch, count, features.rows)
     is_finite = _is_finite(response, has_nonfinite, count)
 
-    size = _over_usual(response.squares, is_finite, features.rows)
+    size = _over_usual(response.squares, is_finite, features.rows, factor)
     is_kept = is_finite & ~(size > factor**2)
-    loss = _over_usual(response.losses, is_kept, features.rows | targets.rows)
+    loss = _over_usual(response.losses, is_kept, features.rows | targets.rows, factor)
     # Where the bulk of the targets spans a wide ratio, as costs do, so does their tail.
     excess = ops.maximum(loss / (factor**2 * targets.skew), 1.0)
-    # If its target is in place, its features are to blame, and no weight would keep
-    # those out of the layers' state.
-    is_kept = is_kept & ~((excess > 1) & ~targets.rows)
-    weights = ops.where(is_kept, ops.maximum(1 / excess**2, _LEAST_WEIGHT), 0.0)
+    # With one more sign against them, features need be only halfway to wild.
+    is_kept = is_kept & ~((size > factor) & ((excess > 1) | features.placeholders))
+    clipped = ops.where(
+        targets.rows, ops.maximum((1 / excess) ** 2, _LEAST_WEIGHT), 1.0
+    )
+    weights = ops.where(is_kept, clipped, 0.0)
     return Verdict(has_nonfinite, is_finite, is_kept, weights)
 
 
@@ -75,11 +77,13 @@ def _is_finite(response: Response, has_nonfinite: Tensor, count: Count) -> Tenso
     return ~(is_bad | is_blamed)
 
 
-def _over_usual(measures: list[Tensor], counts: Tensor, is_suspect: Tensor) -> Tensor:
+def _over_usual(
+    measures: list[Tensor], counts: Tensor, is_suspect: Tensor, factor: float
+) -> Tensor:
     """Return the most by which a suspect exceeds what is usual, or 0 for another row.
 
     That is the 90th percentile of the rows that count, or in a small batch down to the
-    75th.
+    75th. It is higher if a row that is no suspect comes near, as with a sparse amount.
     """
     is_suspect = is_suspect & counts
     if not measures:
@@ -90,4 +94,6 @@ def _over_usual(measures: list[Tensor], counts: Tensor, is_suspect: Tensor) -> T
     rank = ops.minimum(total // 10 + spare, total // 4)
     top = rows.largest(rows.with_zero_row(table), rows.count(table) // 4 + 1)
     usual = ops.maximum(rows.take(top, rank[None]), _LEAST_USUAL)
+    ordinary = rows.max(ops.where(is_suspect[:, None], 0.0, table), [0])
+    usual = ops.maximum(usual, ordinary / factor)
     return ops.where(is_suspect, rows.max(table / usual, [1]), 0.0)

@@ -135,7 +135,9 @@ def _only_if(
         return result
 
     def select(new: Tensor, old: Tensor) -> Tensor:
-        return new if new is old or id(new) in chosen else ops.where(condition, new, old)
+        return (
+            new if new is old or id(new) in chosen else ops.where(condition, new, old)
+        )
 
     # A step of the user's may give the optimizer other weights than those it got.
     with (
