@@ -119,6 +119,14 @@ def test_an_optimizer_that_skips_many_steps_names_the_callback():
 
 
 @pytest.mark.slow("tensorflow")
+def test_gradient_outliers_mixes_bad_rows_that_lie_together_as_fit_would():
+    x, y = table(rows=512)
+    options = {"clip_rows": ClipRows(), "verbose": False}
+    report = gradient_outliers(net(), spoiled(x, -999, range(20)), y, **options)
+    assert report.left_out.tolist() == list(range(20))
+
+
+@pytest.mark.slow
 def test_gradient_outliers_names_the_rows_that_it_would_touch():
     x, y = table()
     x, y = spoiled(spoiled(x), -999, [31, 100]), spoiled(y, 1e4, [40])

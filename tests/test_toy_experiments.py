@@ -1,5 +1,7 @@
 """The quadratic problem, the counterexamples and the demo."""
 
+import re
+
 import numpy as np
 import pytest
 from helpers import once, only_on
@@ -9,6 +11,7 @@ from keras_clipada.experiments.toy import (
     _counterexample,
     _demo,
     _demo_levels,
+    _demo_rows,
     _quadratic,
 )
 
@@ -79,6 +82,8 @@ def test_the_demo_shows_what_clipping_and_skipping_do(tmp_path, capsys, monkeypa
     monkeypatch.setattr(_demo, "_METHODS", methods)
     monkeypatch.setattr(_demo_levels, "_SEEDS", 1)
     monkeypatch.setattr(_demo_levels, "_STEPS", 100)
+    monkeypatch.setattr(_demo_rows, "_ROWS", 1024)
+    monkeypatch.setattr(_demo_rows, "_EPOCHS", 1)
     assert main(["demo", "--out", str(tmp_path)]) == 0
     tuned, levels = capsys.readouterr().out.split("demo.png")
     rows = {
@@ -87,6 +92,8 @@ def test_the_demo_shows_what_clipping_and_skipping_do(tmp_path, capsys, monkeypa
         if line.startswith(tuple(methods))
     }
     assert 'ClipAdam(clip_level="auto")' in levels
+    assert re.search(r"with a NaN +nan +\d", tuned)
+    assert (tmp_path / "demo-rows.png").read_bytes().startswith(b"\x89PNG")
     assert rows["ClipAdam"][1] < rows["Keras Adam"][1] / 2
     assert np.isnan(rows["Keras Adam"][2])
     assert np.isfinite(rows["ClipAdam"][2])

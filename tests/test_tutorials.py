@@ -12,8 +12,7 @@ def test_start_here(run_notebook):
     losses = re.findall(r"validation loss (\S+)", text)
     adam, clipped, adam_with_nan, clipped_with_nan, cleaned = map(float, losses)
     assert max(clipped, clipped_with_nan, cleaned) < adam / 2
-    found, planted = re.findall(r"(?:found|planted): +\[(.*)\]", text)
-    assert found == planted
+    assert "found 92 of 92, among 92 named" in text
     assert str(adam_with_nan) == "nan"
 
 

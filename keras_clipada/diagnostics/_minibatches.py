@@ -46,6 +46,9 @@ class Source(Protocol):
     def everything(self) -> Iterator[Batch]:
         """Yield each row once, in any order."""
 
+    def as_in_fit(self) -> Iterator[tuple[np.ndarray, Batch]]:
+        """Yield an epoch's batches, each after its rows' positions in `everything`."""
+
     def draws(self) -> Iterator[Batch]:
         """Yield random batches of one size, until there are no new ones."""
 
@@ -115,6 +118,12 @@ class Arrays:
     def everything(self) -> Iterator[Batch]:
         for start in range(0, self._rows, self.batch_size):
             yield self._data.take(slice(start, start + self.batch_size))
+
+    def as_in_fit(self) -> Iterator[tuple[np.ndarray, Batch]]:
+        order = self._rng.permutation(self._rows)
+        for start in range(0, self._rows, self.batch_size):
+            rows = order[start : start + self.batch_size]
+            yield rows, self._data.take(rows)
 
     def draws(self) -> Iterator[Batch]:
         # Past 16, there are more ways to choose than can ever be measured.
@@ -195,6 +204,12 @@ class DataSet:
                 f"Received: a pass with none of its {len(self)} batches"
             )
         self._sizes = sizes
+
+    def as_in_fit(self) -> Iterator[tuple[np.ndarray, Batch]]:
+        first = 0
+        for batch in self.everything():
+            yield first + np.arange(batch.size), batch
+            first += batch.size
 
     def draws(self) -> Iterator[Batch]:
         size, earlier = self.batch_size, set[int]()

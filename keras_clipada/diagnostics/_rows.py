@@ -14,7 +14,7 @@ from keras_clipada._screening.batches import as_tensors
 from keras_clipada._screening.probe import Probe
 from keras_clipada._screening.verdict import judge
 from keras_clipada.diagnostics._gradients import lower_scales
-from keras_clipada.diagnostics._minibatches import Batch
+from keras_clipada.diagnostics._minibatches import Batch, Source
 
 # The rows that are worked on together have at most this many entries of gradients.
 _MOST_ENTRIES = 2**22
@@ -65,20 +65,19 @@ def row_norms(model: keras.Model, batches: Iterator[Batch]) -> Iterator[RowNorms
 
 
 def screened_rows(
-    model: keras.Model, batches: Iterator[Batch], factor: float
+    model: keras.Model, source: Source, factor: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows that `ClipRows` would leave out, and those it would clip."""
     probe = Probe(model, trains=True)
     weights_of = models.compiled(
         model, lambda batch: judge(probe, *as_tensors(batch), factor).weights
     )
-    left_out, clipped, first = [], [], 0
-    for batch in batches:
+    left_out, clipped = [], []
+    for rows, batch in source.as_in_fit():
         weights = keras.ops.convert_to_numpy(weights_of(tuple(batch.as_tensors())))
-        left_out.append(first + np.flatnonzero(weights == 0))
-        clipped.append(first + np.flatnonzero((weights > 0) & (weights < 1)))
-        first += batch.size
-    return np.concatenate(left_out), np.concatenate(clipped)
+        left_out.append(rows[weights == 0])
+        clipped.append(rows[(weights > 0) & (weights < 1)])
+    return np.sort(np.concatenate(left_out)), np.sort(np.concatenate(clipped))
 
 
 class Tally:

@@ -139,7 +139,7 @@ def gradient_outliers(
         top: The number of rows to report.
         clip_rows: A `ClipRows`, to learn which rows it would leave out or clip with the
             model as it is now. It compares the rows of each batch, so give the
-            `batch_size` that you train with.
+            `batch_size` that you train with. Arrays are shuffled for this, as in `fit`.
         verbose: Whether to show a progress bar.
 
     Examples:
@@ -171,9 +171,7 @@ def gradient_outliers(
             progress.add(1)
         left_out = clipped = None
         if clip_rows:
-            left_out, clipped = screened_rows(
-                model, source.everything(), clip_rows.factor
-            )
+            left_out, clipped = screened_rows(model, source, clip_rows.factor)
     paths = [internals.path(v) for v in model.trainable_variables]
     return OutlierReport(
         rows=tally.worst.rows,

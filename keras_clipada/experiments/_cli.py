@@ -80,8 +80,8 @@ def _any_case(names: Sequence[str]) -> dict[str, Any]:
 
 
 def _add_small_experiments(commands: Any) -> None:
-    summary = "Compare optimizers on heavy-tailed data."
-    parser = _command(commands, "demo", summary, "demo.png")
+    summary = "Compare optimizers on dirty and on heavy-tailed data."
+    parser = _command(commands, "demo", summary, "demo-rows.png and demo.png")
     parser.set_defaults(run=lambda args: _demo.demo(args.out))
 
     summary = "Redraw the paper's Figures 1, 4, 5 and 6."

@@ -13,6 +13,7 @@ import numpy as np
 from keras_clipada import ClipAdam, ClipRAdaGradD, WarmupLinearDecay
 from keras_clipada._extras import require
 from keras_clipada.experiments.toy._demo_levels import compare_levels
+from keras_clipada.experiments.toy._demo_rows import compare_on_dirty_rows
 
 # The first half of the seeds picks each optimizer's settings; the second is reported.
 _SEEDS = 200
@@ -52,9 +53,14 @@ class _Outcome(NamedTuple):
 
 
 def demo(out: Path) -> None:
-    """Print the comparisons, and save its plot in `out`."""
+    """Print the comparisons, and save their plots in `out`."""
     figures = require("matplotlib.figure")
     out.mkdir(parents=True, exist_ok=True)
+    figure = figures.Figure(figsize=(10, 3), layout="constrained")
+    compare_on_dirty_rows(figure)
+    figure.savefig(out / "demo-rows.png", dpi=110)
+    print(f"\nSaved {out / 'demo-rows.png'}\n")
+
     data = _make_data()
     print(
         f"Linear regression, Student-t noise of infinite variance, {_STEPS} steps.\n"
