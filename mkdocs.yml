@@ -7,6 +7,7 @@ nav:
   - index.md
   - Using it:
       - choosing.md
+      - dirty-data.md
       - recipes.md
       - wrapping.md
       - fine-tuning.md
@@ -17,6 +18,7 @@ nav:
       - guarantees.md
       - accelerators.md
   - Measurements:
+      - benchmarks/dirty-rows.md
       - speed.md
       - paper.md
   - Reference:

@@ -113,7 +113,14 @@ def test_a_model_saves_and_loads_its_optimizer_inside_these_methods(method, tmp_
 
 
 def test_these_names_are_used_in_one_folder_only():
-    private = *METHODS, *ATTRIBUTES, *MODEL_NAMES, "_direction"
+    private = (
+        *METHODS,
+        *ATTRIBUTES,
+        *MODEL_NAMES,
+        "_direction",
+        "_compile_loss",
+        "_loss_tracker",
+    )
     names = [f".{name}" for name in private] + ["keras.src"]
     users = {
         path.parent.name

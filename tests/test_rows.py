@@ -52,6 +52,12 @@ def test_each_reduction_is_that_of_the_good_rows(reduction):
 
 
 @pytest.mark.slow
+def test_a_placeholder_is_found_in_a_last_batch_of_two():
+    x, y = table(rows=BATCH + 2)
+    assert_trains_as_without_bad_rows(net, (spoiled(x, -999, [-1]), y), [BATCH + 1])
+
+
+@pytest.mark.slow
 def test_sample_weights_count_and_a_nan_among_them_is_left_out():
     x, y = table()
     weights = np.linspace(0, 3, len(x), dtype="float32")

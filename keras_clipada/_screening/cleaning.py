@@ -44,11 +44,8 @@ def weighing(model: keras.Model, verdict: Verdict, share: Tensor) -> Iterator[No
     with ExitStack() as hooks:
 
         def hook(owner: Any, name: str, handler: Any, *given: Any) -> None:
-            hooks.enter_context(
-                spying.intercepted(
-                    owner, name, partial(handler, *given), rows.uncompiled
-                )
-            )
+            bound = partial(handler, *given)
+            hooks.enter_context(spying.intercepted(owner, name, bound, rows.uncompiled))
 
         for loss in losses:
             is_sum = loss.reduction in ("sum", "none", None)
@@ -107,17 +104,12 @@ def _without_copies(
     before = list(map(ops.read_copy, metrics.variables))
     update(*batches.taken(batch, one))
 
-    out, size = ops.sum(is_out), ops.maximum(ops.sum(0 * places + 1), 1)
+    copies, size = ops.sum(is_out), ops.maximum(ops.sum(0 * places + 1), 1)
     for variable, old in zip(metrics.variables, before, strict=True):
-        dtype = internals.dtype_of(variable)
-        whole, m, n = (
-            ops.read(variable) - old,
-            ops.cast(out, dtype),
-            ops.cast(size, dtype),
-        )
+        dtype, whole = internals.dtype_of(variable), ops.read(variable) - old
         if "int" in dtype:
-            ops.assign(variable, old - whole // n * m)
+            each = whole // ops.cast(size, dtype)
         else:
-            ops.assign(
-                variable, ops.where(ops.isfinite(whole), old - whole / n * m, old)
-            )
+            # A correlation, for example, is NaN over equal rows.
+            each = ops.where(ops.isfinite(whole), whole, 0.0) / ops.cast(size, dtype)
+        ops.assign(variable, old - each * ops.cast(copies, dtype))

@@ -41,9 +41,8 @@ def judge(probe: Probe, batch: Any, count: Count, factor: float | None) -> Verdi
     if factor is None:
         response = probe.respond(batch, count, batches.in_any([], count))
         is_finite = _is_finite(response, has_nonfinite, count)
-        return Verdict(
-            has_nonfinite, is_finite, is_finite, ops.cast(is_finite, "float32")
-        )
+        weights = ops.cast(is_finite, "float32")
+        return Verdict(has_nonfinite, is_finite, is_finite, weights)
 
     x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
     features, targets = suspects(x, count, factor), suspects(y, count, factor)
@@ -57,10 +56,9 @@ def judge(probe: Probe, batch: Any, count: Count, factor: float | None) -> Verdi
     excess = ops.maximum(loss / (factor**2 * targets.skew), 1.0)
     # With one more sign against them, features need be only halfway to wild.
     is_kept = is_kept & ~((size > factor) & ((excess > 1) | features.placeholders))
-    clipped = ops.where(
-        targets.rows, ops.maximum((1 / excess) ** 2, _LEAST_WEIGHT), 1.0
-    )
-    weights = ops.where(is_kept, clipped, 0.0)
+    # The square makes a row pull less the wilder it is, or many would still add up.
+    clipped = ops.maximum((1 / excess) ** 2, _LEAST_WEIGHT)
+    weights = ops.where(is_kept, ops.where(targets.rows, clipped, 1.0), 0.0)
     return Verdict(has_nonfinite, is_finite, is_kept, weights)
 
 
@@ -91,8 +89,9 @@ def _over_usual(
     table = ops.where(counts[:, None], rows.beside(measures), 0.0)
     total = ops.sum(ops.cast(counts, "int32"))
     spare = ops.minimum(ops.sum(ops.cast(is_suspect, "int32")), _SPARE_RANKS)
-    rank = ops.minimum(total // 10 + spare, total // 4)
-    top = rows.largest(rows.with_zero_row(table), rows.count(table) // 4 + 1)
+    deepest = ops.maximum(total // 4, ops.cast(total > 1, "int32"))
+    rank = ops.minimum(total // 10 + spare, deepest)
+    top = rows.largest(rows.with_zero_row(table), (rows.count(table) + 3) // 4 + 1)
     usual = ops.maximum(rows.take(top, rank[None]), _LEAST_USUAL)
     ordinary = rows.max(ops.where(is_suspect[:, None], 0.0, table), [0])
     usual = ops.maximum(usual, ordinary / factor)

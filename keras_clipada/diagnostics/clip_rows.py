@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_clipada import _checks
+from keras_clipada._backends import ops
 from keras_clipada._keras import model_link
 from keras_clipada._keras.model_link import Phase
 from keras_clipada._screening.screen import FAILURES, Counts, RowScreen
@@ -64,7 +65,7 @@ class ClipRows(model_link.LinkedCallback):
         self._has_warned: set[str] = set()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        check_can_screen(self._screened, "train")
+        _check_has_call(self._screened)
         self._is_fitting = True
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -74,7 +75,7 @@ class ClipRows(model_link.LinkedCallback):
         Lender.of(self._screened, "train").lend(screen=self._screen("train"))
 
     def on_test_begin(self, logs: Any = None) -> None:
-        check_can_screen(self._screened, "test")
+        _check_has_call(self._screened)
         self._screen("test").reset()
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
@@ -128,7 +129,7 @@ class ClipRows(model_link.LinkedCallback):
         if not counts.failures and counts.left_out < counts.rows:
             return False
         weights = self.model.trainable_weights
-        return not all(np.isfinite(v.numpy()).all() for v in weights)
+        return any(ops.any(~ops.isfinite(ops.read(v))) for v in weights)
 
     def _warn_once(self, subject: str, message: str) -> None:
         if subject not in self._has_warned:
@@ -143,7 +144,7 @@ class ClipRows(model_link.LinkedCallback):
                 print(messages.summary(phase, counts))
 
 
-def check_can_screen(model: keras.Model, phase: Phase) -> None:
+def _check_has_call(model: keras.Model) -> None:
     if type(model).call is keras.Model.call:
         raise ValueError(
             "ClipRows judges a row by calling the model on it, so the model needs a "

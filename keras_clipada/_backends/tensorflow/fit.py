@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_clipada._backends.protocols.fit import Screen, StateCopies, Step, Watcher
-from keras_clipada._backends.tensorflow.branches import native, selects
+from keras_clipada._backends.tensorflow.branches import is_under_xla, native
 from keras_clipada._backends.tensorflow.ops import assign, read_copy
 from keras_clipada._backends.tensorflow.runner import on_each_device
 from keras_clipada._keras import internals, model_internals, model_link, spying
@@ -73,8 +73,9 @@ def screened(model: keras.Model, screen: Screen, step: Step) -> Step:
                 return step.run(rows)
 
         is_usable = screen.is_usable(total)
-        # Replicas cannot meet inside a branch, and a GPU would wait for the host.
-        if tf.distribute.has_strategy() or selects():
+        # Replicas cannot meet inside a branch. Under XLA, one has a GPU wait for the
+        # host, and slows a CPU's convolutions.
+        if tf.distribute.has_strategy() or is_under_xla():
             written = [
                 *model_internals.written(model, step.phase == "train"),
                 *step.own,
