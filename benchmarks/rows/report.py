@@ -43,7 +43,8 @@ def tables(results: pd.DataFrame) -> str:
     found = cells(results)
     dirty, ours = found[found.kind != "clean"], found[found.method == OURS]
     dirty = dirty.assign(
-        half=["tuned" if TASKS[t].was_tuned_on else "held out" for t in dirty.task]
+        half=["tuned" if TASKS[t].was_tuned_on else "held out" for t in dirty.task],
+        whole="all",
     )
     clean = results[results.kind == "clean"]
     on_clean = ours[ours.kind == "clean"].groupby("task").ratio.agg(["min", "max"])
@@ -54,12 +55,12 @@ def tables(results: pd.DataFrame) -> str:
     parts = {
         "Share of dirty cells that pass": pd.concat(
             [
-                dirty.pivot_table("passes", by, "method", margins=by == "kind")
-                for by in ("task", "half", "batch", "kind")
+                dirty.pivot_table("passes", by, "method")
+                for by in ("task", "half", "batch", "kind", "whole")
             ]
         ),
-        "The same, by the 3% alone": dirty.pivot_table(
-            "is_close", "half", "method", margins=True
+        "The same, by the 3% alone": pd.concat(
+            [dirty.pivot_table("is_close", by, "method") for by in ("half", "whole")]
         ),
         "Number of cells": dirty.pivot_table("passes", "half", "method", "count"),
         "Median and worst ratio": dirty.pivot_table(
