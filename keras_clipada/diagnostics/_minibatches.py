@@ -46,9 +46,6 @@ class Source(Protocol):
     def everything(self) -> Iterator[Batch]:
         """Yield each row once, in any order."""
 
-    def as_in_fit(self) -> Iterator[tuple[np.ndarray, Batch]]:
-        """Yield an epoch's batches, each after its rows' positions in `everything`."""
-
     def draws(self) -> Iterator[Batch]:
         """Yield random batches of one size, until there are no new ones."""
 
@@ -120,6 +117,7 @@ class Arrays:
             yield self._data.take(slice(start, start + self.batch_size))
 
     def as_in_fit(self) -> Iterator[tuple[np.ndarray, Batch]]:
+        """Yield an epoch's batches, each after its rows' positions in `everything`."""
         order = self._rng.permutation(self._rows)
         for start in range(0, self._rows, self.batch_size):
             rows = order[start : start + self.batch_size]

@@ -14,7 +14,7 @@ from keras_clipada._screening.batches import as_tensors
 from keras_clipada._screening.probe import Probe
 from keras_clipada._screening.verdict import judge
 from keras_clipada.diagnostics._gradients import lower_scales
-from keras_clipada.diagnostics._minibatches import Batch, Source
+from keras_clipada.diagnostics._minibatches import Arrays, Batch, DataSet
 
 # The rows that are worked on together have at most this many entries of gradients.
 _MOST_ENTRIES = 2**22
@@ -65,7 +65,7 @@ def row_norms(model: keras.Model, batches: Iterator[Batch]) -> Iterator[RowNorms
 
 
 def screened_rows(
-    model: keras.Model, source: Source, factor: float
+    model: keras.Model, source: Arrays | DataSet, factor: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows that `ClipRows` would leave out, and those it would clip."""
     probe = Probe(model, trains=True)
