@@ -3,6 +3,7 @@
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 Mode: TypeAlias = Literal["global", "variable", "coordinate"]
+AccumulatorMode: TypeAlias = Literal[Mode, "factored"]
 ClipMode: TypeAlias = Literal[Mode, "unit"]
 JitCompile: TypeAlias = bool | Literal["auto"]
 Shape: TypeAlias = tuple[int, ...]

@@ -46,6 +46,8 @@ OPTIMIZERS = {
     },
     "decay": partial(ClipAdam, weight_decay=0.1, track_variables=True),
     "coordinate": partial(make, "ClipAdaGrad", clip_mode="coordinate"),
+    "factored": partial(make, "ClipRAdaGradD", accumulator_mode="factored"),
+    "factored-Adam": partial(ClipAdam, accumulator_mode="factored", weight_decay=0.1),
     "no-epsilon": partial(ClipAdam, epsilon=0),
     "quantile": partial(
         ClipSGD, clip_level=QuantileClipLevel(0.5), clip_mode="variable"

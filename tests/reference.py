@@ -24,13 +24,23 @@ CLASSES = {
     "RAdamD": ("Adam", False, True, True),
 }
 MODES = ("global", "variable", "coordinate")
+ACCUMULATORS = (*MODES, "factored")
 
 
 def squared_norms(arrays, mode):
-    if mode == "coordinate":
+    if mode in ("coordinate", "factored"):
         return [a**2 for a in arrays]
     each = [np.sum(a**2) for a in arrays]
     return each if mode == "variable" else [sum(each)] * len(arrays)
+
+
+def from_margins(s):
+    """Return what the row and column sums of its squarest matrix tell of `s`."""
+    views = [s.reshape(np.prod(s.shape[:cut]), -1) for cut in range(1, s.ndim)]
+    table = min(views, key=lambda view: sum(view.shape), default=None)
+    if table is None or sum(table.shape) >= s.size or not s.any():
+        return s
+    return np.outer(table.sum(1), table.sum(0) / table.sum()).reshape(s.shape)
 
 
 def clip(arrays, level, mode):
@@ -80,13 +90,22 @@ def run(
             else:
                 b2[i] = b2[i] + eta_t * square
             used, n = (previous, t) if delays else (b2[i], t + 1)
-            direction, eps = m[i], epsilon_t
+            if accumulator_mode == "factored":
+                decay = 1 if family == "AdaGrad" else beta_2
+                start = decay**n * b0**2
+                used = start + from_margins(np.maximum(used - start, 0) + 0 * square)
+            eps, bias = epsilon_t, 1.0
             if bias_correction:
-                direction = direction / (1 - beta_1 ** (t + 1))
+                bias = 1 - beta_1 ** (t + 1)
                 if n:
                     start = beta_2**n * b0**2
                     used = start + (used - start) / (1 - beta_2**n)
                     eps = epsilon_t / np.sqrt(1 - beta_2**n)
+            divisor = bias * (np.sqrt(used) + eps)
+            if accumulator_mode == "factored":
+                most = 6 if family == "Adam" else np.sqrt((1 - beta_1) / (1 + beta_1))
+                limit = most / np.sqrt(eta_t) * divisor
+                m[i] = np.clip(m[i], -limit, limit)
             x[i] = x[i] * (1 - gamma * weight_decay)
-            x[i] = x[i] - gamma * direction / (np.sqrt(used) + eps)
+            x[i] = x[i] - gamma * m[i] / divisor
     return x

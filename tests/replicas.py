@@ -38,6 +38,7 @@ CASES = [
     ),
     ("Adam", {"clip_level": "schedule", "skip_above": 10}, True),
     ("ClipSGD", {"clip_level": "variable", "gradient_accumulation_steps": 2}, False),
+    ("ClipRAdaGradD", {"accumulator_mode": "factored", "eta": 1, "b0": 0.1}, True),
 ]
 # A case goes to a worker as JSON, so it names a level that is an object.
 LEVELS = {
@@ -47,7 +48,7 @@ LEVELS = {
 }
 skips_spikes = pytest.mark.filterwarnings("ignore:.* has skipped.*skip_above")
 # TensorFlow always runs one of our classes and one wrapper, both with accumulation.
-_MARKS = {3: (), 6: (), 9: pytest.mark.slow, 10: pytest.mark.slow}
+_MARKS = {3: (), 6: (), 9: pytest.mark.slow, 10: pytest.mark.slow, 11: ()}
 EACH_CASE = [
     pytest.param(case, marks=_MARKS.get(index, pytest.mark.slow("tensorflow")))
     for index, case in enumerate(CASES)

@@ -68,6 +68,7 @@ def test_the_step_for_cuda_follows_the_reference():
 SHARDED = {
     "auto": lambda: ClipAdam(0.1, clip_level="auto"),
     "global": lambda: ClipRAdaGradD(0.1, clip_level="auto"),
+    "factored": lambda: ClipRAdaGradD(0.1, b0=0.1, accumulator_mode="factored"),
     "sgd": lambda: ClipSGD(0.1, clip_level="auto", skip_above=100),
     "unit": lambda: ClipAdam(0.1, clip_mode="unit"),
     "coordinate": lambda: ClipSGD(0.1, clip_mode="coordinate"),

@@ -17,7 +17,7 @@ from helpers import (
     train,
     values,
 )
-from reference import CLASSES, MODES
+from reference import ACCUMULATORS, CLASSES, MODES
 
 from keras_clipada import AdaGrad, ClipAdam, ClipAdamW, ClipRAdaGradD, ClipSGD
 
@@ -48,7 +48,7 @@ EVERY_MODE = [
     (name, *modes)
     for name, (family, clips, _, _) in CLASSES.items()
     for modes in itertools.product(
-        MODES if clips else ["global"], MODES if family != "SGD" else ["global"]
+        MODES if clips else ["global"], ACCUMULATORS if family != "SGD" else ["global"]
     )
 ]
 
@@ -160,11 +160,12 @@ def test_defaults_lower_the_loss_in_fit(name):
     assert history.history["loss"][-1] < 0.7 * history.history["loss"][0]
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ACCUMULATORS)
 @pytest.mark.parametrize("compiled", [False, True])
 def test_zero_over_zero_is_a_zero_step(mode, compiled):
     optimizer = ClipAdam(epsilon=0, accumulator_mode=mode)
-    assert train(optimizer, [[2.0]], [[[0.0]]], compiled)[0] == 2.0
+    kernel = np.ones((3, 2), "float32")
+    assert_close(train(optimizer, [kernel], [[0 * kernel]], compiled), [kernel], 0)
 
 
 def test_increments_too_small_for_b0_squared_still_add_up():

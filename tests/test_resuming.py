@@ -36,6 +36,7 @@ OPTIMIZERS = {
         gradient_accumulation_steps=3,
     ),
     "adagrad": lambda: make("ClipRAdaGradD", clip_level=QuantileClipLevel(0.4, 1.5)),
+    "factored": lambda: make("ClipRAdaGradD", b0=0.1, accumulator_mode="factored"),
     "wrapped": lambda: Clipped(
         keras.optimizers.Nadam(
             WarmupLinearDecay(0.05, 20), gradient_accumulation_steps=3

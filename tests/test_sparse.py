@@ -67,11 +67,11 @@ def test_every_wrapped_optimizer(name):
 
 @pytest.mark.parametrize(
     ("clip_mode", "accumulator_mode"),
-    list(itertools.product(MODES, ["global", "coordinate"])),
+    list(itertools.product(MODES, ["global", "coordinate", "factored"])),
 )
 @pytest.mark.slow(
     unless=lambda clip_mode, accumulator_mode: (
-        (clip_mode == "variable") == (accumulator_mode == "global")
+        (clip_mode == "variable") == (accumulator_mode != "coordinate")
     )
 )
 def test_every_mode_compiled(clip_mode, accumulator_mode):
@@ -178,9 +178,10 @@ def test_fit_with_an_embedding_and_an_uneven_last_batch(jit_compile):
 
 
 @pytest.mark.parametrize("cls", [ClipAdaGrad, ClipRAdaGradD])
-def test_xla_does_not_copy_a_table_to_update_a_few_rows(cls):
+@pytest.mark.parametrize("mode", ["coordinate", "factored"])
+def test_xla_does_not_copy_a_table_to_update_a_few_rows(cls, mode):
     table = keras.Variable(np.ones((1000, 2), "float32"))
-    optimizer = cls(accumulator_mode="coordinate")
+    optimizer = cls(accumulator_mode=mode)
     optimizer.build([table])
 
     @tf.function(jit_compile=True, autograph=False)
@@ -190,4 +191,4 @@ def test_xla_does_not_copy_a_table_to_update_a_few_rows(cls):
     arguments = tf.ones((4, 2)), tf.constant([3, 5, 5, 7])
     hlo = step.experimental_get_compiler_ir(*arguments)("optimized_hlo")
     assert "f32[1000,2]" in hlo
-    assert not re.search(r"f32\[1000,2\]\S* copy\(", hlo)
+    assert not re.search(r"f32\[1000[,\d]*\]\S* copy\(", hlo)

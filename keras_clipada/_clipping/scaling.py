@@ -63,10 +63,10 @@ class NormScaling(_ByNorm):
         super().__init__(norms, level, gain)
         self.squares = self._squares
         self.for_host = [self.scale, self.factor]
-        self._scales, self._factors = map(lists.per_variable, self.for_host)
+        self._scales, self.factors = map(lists.per_variable, self.for_host)
 
     def apply(self, values: Gradients) -> Gradients:
-        return lists.multiply(lists.multiply(values, self._scales), self._factors)
+        return lists.multiply(lists.multiply(values, self._scales), self.factors)
 
     def describe(self, values: Gradients) -> KernelScaling:
         return KernelScaling(lists.multiply(values, self._scales), self.factor)

@@ -9,8 +9,10 @@ when it is on.
 The variables are held in plain classes, where Keras' trackers do not add them again.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import keras
 
@@ -19,8 +21,8 @@ from keras_clipada._keras import internals
 from keras_clipada._keras.internals import dtype_of
 from keras_clipada._types import (
     HALF_PRECISION,
+    AccumulatorMode,
     Condition,
-    Mode,
     Shape,
     Tensor,
     Variable,
@@ -79,12 +81,31 @@ class ClipperState:
             lists.assign_if(only_if, zip(self._kept, values, strict=True))
 
 
+class FactorSlots(NamedTuple):
+    """The means of S in each row and each column. They broadcast to their variable."""
+
+    rows: Variable
+    columns: Variable
+
+
+def factor_shapes(shape: Shape) -> tuple[Shape, Shape] | None:
+    """View a variable as the squarest matrix, or return None if that saves nothing."""
+
+    def size(cut: int) -> int:
+        return math.prod(shape[:cut]) + math.prod(shape[cut:])
+
+    cut = min(range(1, len(shape)), key=size, default=0)
+    if size(cut) >= math.prod(shape):
+        return None
+    return shape[:cut] + (1,) * (len(shape) - cut), shape[cut:]
+
+
 @dataclass
 class Slots:
     """One variable's own state. `master` is a half-precision variable in float32."""
 
     m: Variable | None
-    s: Variable | None
+    s: Variable | FactorSlots | None
     master: Variable | None
 
 
@@ -94,7 +115,7 @@ class RuleState:
     def __init__(
         self,
         optimizer: keras.optimizers.Optimizer,
-        accumulator_mode: Mode | None,
+        accumulator_mode: AccumulatorMode | None,
         has_momentum: bool,
     ) -> None:
         variables = internals.model_variables(optimizer)
@@ -103,6 +124,19 @@ class RuleState:
             if is_needed and not internals.is_overwritten(variable):
                 return optimizer.add_variable_from_reference(variable, name)
             return None
+
+        def accumulator(index: int) -> Variable | FactorSlots | None:
+            variable, is_factored = variables[index], accumulator_mode == "factored"
+            shapes = factor_shapes(tuple(variable.shape))
+            if not (is_factored and shapes) or internals.is_overwritten(variable):
+                is_needed = is_factored or accumulator_mode == "coordinate"
+                return slot(variable, "accumulator", is_needed)
+            # With the variable's path in its name, a `LayoutMap` could match a factor.
+            rows, columns = (
+                optimizer.add_variable(shape, dtype=self.dtype, name=f"{name}_{index}")
+                for name, shape in zip(("rows", "columns"), shapes, strict=True)
+            )
+            return FactorSlots(rows, columns)
 
         self.dtype = arithmetic_dtype(optimizer)
         self.shared_s: Variable | None = None
@@ -114,10 +148,10 @@ class RuleState:
         self.slots = [
             Slots(
                 slot(variable, "momentum", has_momentum),
-                slot(variable, "accumulator", accumulator_mode == "coordinate"),
+                accumulator(index),
                 slot(variable, "master", dtype_of(variable) in HALF_PRECISION),
             )
-            for variable in variables
+            for index, variable in enumerate(variables)
         ]
 
 

@@ -14,10 +14,15 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from keras_clipada._backends import ops
-from keras_clipada._types import Mode, Operand, Tensor
+from keras_clipada._types import AccumulatorMode, Operand, Tensor
 
 # This bounds the step of an entry that is so small that float32 loses its square.
 _SMALLEST_EPSILON = 1e-16
+# A weight of 0 must still give a finite `bound`.
+_SMALLEST_WEIGHT = 1e-30
+# In rates. After a long run of zeros, Adam with its usual momentum reaches about this.
+# Without momentum it would reach 32.
+_LONGEST_ADAM_STEP = 6.0
 
 
 class Coefficients(NamedTuple):
@@ -33,7 +38,7 @@ class Coefficients(NamedTuple):
 class Rule:
     """The constants that tell the optimizers apart. The defaults are plain SGD."""
 
-    accumulator_mode: Mode | None = None
+    accumulator_mode: AccumulatorMode | None = None
     delayed: bool = False
     eta: float | Literal["lr_squared"] = 1.0
     b0: float = 1.0
@@ -88,15 +93,28 @@ class Rule:
         gain = now.weight * square
         return gain - s * self.forget if self.forget else gain
 
-    def divide(
-        self, x: Tensor, before: Tensor, after: Tensor, now: Coefficients
-    ) -> Tensor:
-        """Return x / (b + epsilon), given S before and after this gradient."""
-        s = before if self.delayed else after
+    def divisor(self, s: Tensor, now: Coefficients) -> Tensor:
+        """Return b + epsilon."""
         b = ops.sqrt(s + now.floor if self.b0 else s)
-        if self.epsilon:
-            return x / (b + now.epsilon)
-        return ops.where(b == 0, 0.0, x / b)
+        return b + now.epsilon if self.epsilon else b
+
+    def divide(self, x: Tensor, divisor: Tensor) -> Tensor:
+        return (
+            x / divisor if self.epsilon else ops.where(divisor == 0, 0.0, x / divisor)
+        )
+
+    def bound(self, now: Coefficients) -> Tensor | None:
+        """Return the largest |m| / (b + epsilon) that a factored update lets through.
+
+        Factors can put a rare entry's S far too low. For AdaGrad, this is the most that
+        the ratio can reach with a true sum of squares, and no delay.
+        """
+        if self.accumulator_mode != "factored":
+            return None
+        weight = ops.maximum(now.weight, _SMALLEST_WEIGHT)
+        if self.beta_2 is None:
+            return ops.sqrt((1 - self.beta_1) / (1 + self.beta_1) / weight)
+        return _LONGEST_ADAM_STEP * ops.sqrt(self.forget / weight) / now.correction
 
     def _epsilon(self, gain: Tensor | None) -> Operand:
         """Shrink epsilon with the gradient, or it would stop the smaller variables.

@@ -1,17 +1,18 @@
 """The paper's rule, applied to the optimizer's variables one at a time."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from keras_clipada._backends import lists, ops
 from keras_clipada._clipping.norms import GradientNorms
 from keras_clipada._clipping.scaling import NoScaling, Scaling
-from keras_clipada._saving.variables import RuleState
+from keras_clipada._saving.variables import FactorSlots, RuleState, Slots
+from keras_clipada._step.accumulators import Entries, Factors, Incoming, Margins
 from keras_clipada._step.rule import Coefficients, Rule
 from keras_clipada._step.weights import Weights
-from keras_clipada._types import Tensor, Variable
+from keras_clipada._types import Tensor
 
 
 @dataclass
@@ -19,12 +20,13 @@ class Shared:
     """What all variables have in common in one update.
 
     `step_factor` is the bias correction, over `b + epsilon` where b is shared. `s` is
-    the shared S after this update.
+    the shared S after this update. `bound` is `Rule.bound`.
     """
 
     now: Coefficients
     step_factor: Tensor
-    s: Tensor | None
+    s: Tensor | None = None
+    bound: Tensor | None = None
 
     def __post_init__(self) -> None:
         self.step_factors = lists.per_variable(self.step_factor)
@@ -48,7 +50,7 @@ class RuleUpdate:
             if slots.m is None and slots.master is None and not rule.forget
         }
         self._done = done
-        self._current: Shared | None = None
+        self._current: tuple[Shared, Mapping[int, Margins]] | None = None
 
     def prepare(
         self, measured: GradientNorms, scaling: Scaling, rate: Tensor
@@ -56,7 +58,7 @@ class RuleUpdate:
         rule, state = self.rule, self.state
         now = rule.coefficients(ops.cast(self._done(), state.dtype), rate, scaling.gain)
         if state.shared_s is None:
-            return Shared(now, now.correction, None)
+            return Shared(now, now.correction, bound=rule.bound(now))
         s = ops.read(state.shared_s)
         if rule.accumulator_mode == "global":
             change = rule.accumulator_change(s, ops.sum(scaling.squares), now)
@@ -65,16 +67,18 @@ class RuleUpdate:
                 rule.accumulator_change(s, scaling.squares, now) * measured.presence()
             )
         after = s + change
-        step_factor = rule.divide(now.correction, s, after, now)
-        return Shared(now, step_factor, after)
+        divisor = rule.divisor(s if rule.delayed else after, now)
+        return Shared(now, rule.divide(now.correction, divisor), after)
 
     @contextmanager
-    def updating(self, shared: Shared) -> Iterator[None]:
+    def updating(
+        self, shared: Shared, margins: Mapping[int, Margins]
+    ) -> Iterator[None]:
         """Make the calls of `move` inside this block part of one update.
 
-        Keras' `update_step`, through which they come, has no argument for `shared`.
+        Keras' `update_step`, through which they come, has no argument for these.
         """
-        self._current = shared
+        self._current = shared, margins
         try:
             yield
         finally:
@@ -86,30 +90,39 @@ class RuleUpdate:
 
     def move(self, index: int, gradient: Tensor, rate: Tensor) -> None:
         """Update one variable and its slots from its clipped gradient."""
-        shared = self._current
-        if shared is None:
+        if self._current is None:
             self._move_alone(index, gradient, rate)
             return
+        shared, margins = self._current
         rule, slots = self.rule, self.state.slots[index]
         c, rows = ops.split_rows(gradient)
 
         m = c
         if slots.m is not None:
-            m = self._read(slots.m)
+            m = ops.cast(ops.read(slots.m), self.state.dtype)
             m = m + rule.momentum_change(m, c)
+        new = Incoming(c, rows, margins.get(index), shared.now, self.state.dtype)
+        s, direction = self._accumulator(slots, new), m
+        if s is not None:
+            divisor = rule.divisor(s.used, shared.now)
+            direction = rule.divide(m, divisor)
+            if (bound := shared.bound) is not None:
+                direction = ops.clip(direction, -bound, bound)
+                if slots.m is not None:
+                    # Uncut, the slot would hold the step at the bound for long.
+                    m = ops.clip(m, divisor * -bound, divisor * bound)
+
+        if slots.m is not None:
             ops.assign(slots.m, m)
-        step = m * (-rate * shared.step_factors.at(index))
-        if slots.s is None:
-            self.weights.move(index, step, rows)
-            return
-        s = self._read(slots.s, rows)
-        change = rule.accumulator_change(s, c * c, shared.now)
-        self.weights.move(index, rule.divide(step, s, s + change, shared.now), rows)
-        if rule.delayed or rows is not None:
-            # The move reads the old S. XLA would copy all of it, unless S is
-            # written later.
-            change = ops.once_written(self.weights.variables[index], change, rows)
-        ops.add(slots.s, change, rows)
+        step = direction * (-rate * shared.step_factors.at(index))
+        self.weights.move(index, step, rows)
+        if s is not None:
+            s.store(self.weights.variables[index])
+
+    def _accumulator(self, slots: Slots, new: Incoming) -> Entries | Factors | None:
+        if isinstance(slots.s, FactorSlots):
+            return Factors(self.rule, slots.s, new)
+        return None if slots.s is None else Entries(self.rule, slots.s, new)
 
     def _move_alone(self, index: int, gradient: Tensor, rate: Tensor) -> None:
         """Take an unclipped update in which only this variable has a gradient."""
@@ -122,9 +135,6 @@ class RuleUpdate:
         measured = GradientNorms(values, dtype)
         unclipped = NoScaling(measured.whole, ops.cast(math.inf, dtype))
         shared = self.prepare(measured, unclipped, rate)
-        with self.updating(shared):
+        with self.updating(shared, {}):
             self.move(index, ops.with_values(gradient, c), rate)
         self.finish(shared)
-
-    def _read(self, variable: Variable, rows: Tensor | None = None) -> Tensor:
-        return ops.cast(ops.read(variable, rows), self.state.dtype)

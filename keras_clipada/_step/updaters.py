@@ -15,7 +15,8 @@ from keras_clipada._clipping.norms import GradientNorms
 from keras_clipada._clipping.rule_traits import RuleTraits, SgdStep
 from keras_clipada._clipping.scaling import Scaling
 from keras_clipada._keras import internals
-from keras_clipada._saving.variables import AverageMasters
+from keras_clipada._saving.variables import AverageMasters, FactorSlots
+from keras_clipada._step.accumulators import Margins, margins_before_clipping
 from keras_clipada._step.averages import average_weights
 from keras_clipada._step.parts import Update, Updater
 from keras_clipada._step.rule_update import RuleUpdate, Shared
@@ -81,8 +82,8 @@ class RuleUpdater(Updater):
             square = scaling.largest_square * ops.maximum(shared.now.weight, 1.0)
         now = shared.now
         for_host = [rate, shrinkage, shared.step_factor, now.weight, now.floor]
-        if not isinstance(now.epsilon, float):
-            for_host.append(now.epsilon)
+        optional = now.epsilon, shared.bound
+        for_host += [x for x in optional if not isinstance(x, float | None)]
         return Update([*moves, partial(rule_update.finish, shared)], square, for_host)
 
     def end_batch(self) -> None:
@@ -101,7 +102,7 @@ class RuleUpdater(Updater):
         measured, scaling, shared, _, _ = prepared
         chosen = [g if i in part else None for i, g in enumerate(measured.values)]
         pairs = zip(measured.gradients, scaling.apply(chosen), strict=True)
-        with self.rule_update.updating(shared):
+        with self.rule_update.updating(shared, self._margins(prepared, part)):
             for index, (gradient, c) in enumerate(pairs):
                 if gradient is None or c is None:
                     continue
@@ -111,6 +112,16 @@ class RuleUpdater(Updater):
                     self.runner.when(measured.only_if[index], move)
                 else:
                     self._move_one(prepared, index, clipped)
+
+    def _margins(self, prepared: _Prepared, part: range) -> dict[int, Margins]:
+        # A subclass may change the gradient on its way to the rule.
+        slots = [] if self.is_overridden else self.rule_update.state.slots
+        factors = {
+            index: each.s
+            for index, each in enumerate(slots)
+            if index in part and isinstance(each.s, FactorSlots)
+        }
+        return margins_before_clipping(factors, prepared.measured, prepared.scaling)
 
     def _move_one(self, prepared: _Prepared, index: int, clipped: Tensor) -> None:
         weights, multiplier = self.rule_update.weights, self.multipliers[index]
@@ -142,6 +153,7 @@ class FusedUpdater(RuleUpdater):
             step_factor=shared.step_factor,
             weight=shared.now.weight,
             floor=shared.now.floor,
+            step_bound=shared.bound,
             beta_1=rule.beta_1,
             forget=rule.forget,
             epsilon=shared.now.epsilon,

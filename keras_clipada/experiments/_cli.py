@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from keras_clipada._types import Mode
+from keras_clipada._types import AccumulatorMode, Mode
 from keras_clipada.diagnostics.tails import FEWEST_VALUES
 from keras_clipada.experiments._errors import InputError
 from keras_clipada.experiments.glue import _finetune, _noise, _plot, _settings
@@ -118,7 +118,7 @@ _OPTIMIZER_FLAGS: dict[str, dict[str, Any]] = {
         "help": "a number or lr_squared",
     },
     "b0": {"type": float},
-    "accumulator_mode": _any_case(get_args(Mode)),
+    "accumulator_mode": _any_case(get_args(AccumulatorMode)),
     "beta_1": {"type": float},
     "beta_2": {"type": float},
     "epsilon": {"type": float},

@@ -17,6 +17,8 @@ Args:
     b0: The first value of b, which divides each step. In a class with delay, whose name
         ends in D, it must be positive.
     accumulator_mode: What one b covers: `"global"`, `"variable"` or `"coordinate"`.
+        `"factored"` estimates each coordinate's b from one number for each row and each
+        column of a kernel, which takes almost no memory.
     beta_1: Momentum: the decay of the gradients' average, in [0, 1). At 0 no slot is
         made.
     beta_2: The decay of b^2, in [0, 1).

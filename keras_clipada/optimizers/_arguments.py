@@ -10,7 +10,7 @@ import keras
 from keras_clipada import _checks
 from keras_clipada._clipping.clip_config import KERAS_CLIPPING
 from keras_clipada._clipping.levels import QuantileClipLevel, RelativeClipLevel
-from keras_clipada._types import ClipMode, Mode
+from keras_clipada._types import AccumulatorMode, ClipMode
 from keras_clipada.optimizers._signatures import DEFAULT_VARIABLE, is_default
 
 _CLIPPING = ["clip_level", "clip_mode", "skip_above"]
@@ -122,7 +122,7 @@ _OURS: dict[str, _Check] = {
     "eta": _eta,
     # The square of b0 must fit float32.
     "b0": _within("[0, 1e19]"),
-    "accumulator_mode": _among(*get_args(Mode)),
+    "accumulator_mode": _among(*get_args(AccumulatorMode)),
     "beta_1": _within("[0, 1)"),
     "beta_2": _within("[0, 1)"),
     "epsilon": _within("[0, inf)"),

@@ -5,7 +5,7 @@ from typing import Unpack
 import keras
 
 from keras_clipada._clipping.clippers import ClipLevel
-from keras_clipada._types import ClipMode, JitCompile, Mode
+from keras_clipada._types import AccumulatorMode, ClipMode, JitCompile
 from keras_clipada.optimizers._arguments import Variant, own_arguments
 from keras_clipada.optimizers._signatures import (
     DEFAULT_GLOBAL,
@@ -39,7 +39,7 @@ class AdaGrad(PaperOptimizer):
         learning_rate: LearningRate = 1.0,
         *,
         b0: float = 1.0,
-        accumulator_mode: Mode = "global",
+        accumulator_mode: AccumulatorMode = "global",
         beta_1: float = 0.0,
         epsilon: float = 1e-7,
         learning_rate_multipliers: Multipliers = None,
@@ -68,7 +68,7 @@ class AdaGradD(PaperOptimizer):
         learning_rate: LearningRate = 1.0,
         *,
         b0: float = 1.0,
-        accumulator_mode: Mode = "global",
+        accumulator_mode: AccumulatorMode = "global",
         beta_1: float = 0.0,
         epsilon: float = 1e-7,
         learning_rate_multipliers: Multipliers = None,
@@ -97,7 +97,7 @@ class RAdaGrad(PaperOptimizer):
         *,
         eta: Eta = "lr_squared",
         b0: float = 1.0,
-        accumulator_mode: Mode = "global",
+        accumulator_mode: AccumulatorMode = "global",
         beta_1: float = 0.0,
         epsilon: float = 1e-7,
         learning_rate_multipliers: Multipliers = None,
@@ -124,7 +124,7 @@ class RAdaGradD(PaperOptimizer):
         *,
         eta: Eta = "lr_squared",
         b0: float = 1.0,
-        accumulator_mode: Mode = "global",
+        accumulator_mode: AccumulatorMode = "global",
         beta_1: float = 0.0,
         epsilon: float = 1e-7,
         learning_rate_multipliers: Multipliers = None,
@@ -157,7 +157,7 @@ class ClipAdaGrad(PaperOptimizer):
         clip_mode: ClipMode = DEFAULT_GLOBAL,
         skip_above: float | None = None,
         b0: float = 1.0,
-        accumulator_mode: Mode = "global",
+        accumulator_mode: AccumulatorMode = "global",
         beta_1: float = 0.0,
         epsilon: float = 1e-7,
         learning_rate_multipliers: Multipliers = None,
@@ -186,7 +186,7 @@ class ClipAdaGradD(PaperOptimizer):
         clip_mode: ClipMode = DEFAULT_GLOBAL,
         skip_above: float | None = None,
         b0: float = 1.0,
-        accumulator_mode: Mode = "global",
+        accumulator_mode: AccumulatorMode = "global",
         beta_1: float = 0.0,
         epsilon: float = 1e-7,
         learning_rate_multipliers: Multipliers = None,
@@ -216,7 +216,7 @@ class ClipRAdaGrad(PaperOptimizer):
         skip_above: float | None = None,
         eta: Eta = "lr_squared",
         b0: float = 1.0,
-        accumulator_mode: Mode = "global",
+        accumulator_mode: AccumulatorMode = "global",
         beta_1: float = 0.0,
         epsilon: float = 1e-7,
         learning_rate_multipliers: Multipliers = None,
@@ -261,7 +261,7 @@ class ClipRAdaGradD(PaperOptimizer):
         skip_above: float | None = None,
         eta: Eta = "lr_squared",
         b0: float = 1.0,
-        accumulator_mode: Mode = "global",
+        accumulator_mode: AccumulatorMode = "global",
         beta_1: float = 0.0,
         epsilon: float = 1e-7,
         learning_rate_multipliers: Multipliers = None,

@@ -5,7 +5,7 @@ from typing import Unpack
 import keras
 
 from keras_clipada._clipping.clippers import ClipLevel
-from keras_clipada._types import ClipMode, JitCompile, Mode
+from keras_clipada._types import AccumulatorMode, ClipMode, JitCompile
 from keras_clipada.optimizers._arguments import Variant, own_arguments
 from keras_clipada.optimizers._signatures import (
     DEFAULT_LEVEL,
@@ -50,7 +50,7 @@ class ClipAdam(PaperOptimizer):
         clip_mode: ClipMode = DEFAULT_VARIABLE,
         skip_above: float | None = None,
         b0: float = 0.0,
-        accumulator_mode: Mode = "coordinate",
+        accumulator_mode: AccumulatorMode = "coordinate",
         beta_1: float = 0.9,
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
@@ -86,7 +86,7 @@ class ClipAdamW(PaperOptimizer):
         clip_mode: ClipMode = DEFAULT_VARIABLE,
         skip_above: float | None = None,
         b0: float = 0.0,
-        accumulator_mode: Mode = "coordinate",
+        accumulator_mode: AccumulatorMode = "coordinate",
         beta_1: float = 0.9,
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
@@ -123,7 +123,7 @@ class ClipRAdam(PaperOptimizer):
         skip_above: float | None = None,
         eta: Eta = 1.0,
         b0: float = 0.0,
-        accumulator_mode: Mode = "coordinate",
+        accumulator_mode: AccumulatorMode = "coordinate",
         beta_1: float = 0.9,
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
@@ -159,7 +159,7 @@ class ClipRAdamD(PaperOptimizer):
         skip_above: float | None = None,
         eta: Eta = 1.0,
         b0: float = 0.01,
-        accumulator_mode: Mode = "coordinate",
+        accumulator_mode: AccumulatorMode = "coordinate",
         beta_1: float = 0.9,
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
@@ -190,7 +190,7 @@ class RAdamD(PaperOptimizer):
         *,
         eta: Eta = 1.0,
         b0: float = 0.01,
-        accumulator_mode: Mode = "coordinate",
+        accumulator_mode: AccumulatorMode = "coordinate",
         beta_1: float = 0.9,
         beta_2: float = 0.999,
         epsilon: float = 1e-7,

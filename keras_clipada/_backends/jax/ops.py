@@ -66,8 +66,18 @@ def sum_of_squares(x: Tensor) -> Tensor:
 
 
 def column_squares(x: Tensor) -> Tensor:
-    sums = jnp.sum(x * x, axis=range(len(x.shape) - 1))
-    return _gathered(sums, np.arange(len(sums))) if _is_sharded_by_type(sums) else sums
+    return _whole(jnp.sum(x * x, axis=range(len(x.shape) - 1)))
+
+
+def margin_squares(x: Tensor, axes: int) -> tuple[Tensor, Tensor]:
+    of_rows = jnp.sum(x * x, axis=range(-axes, 0), keepdims=True)
+    # Squares that both sums shared would be written to memory.
+    y = jax.lax.optimization_barrier(x)
+    return _whole(of_rows), _whole(jnp.sum(y * y, axis=range(len(x.shape) - axes)))
+
+
+def _whole(x: Any) -> Tensor:
+    return _gathered(x, np.arange(len(x))) if _is_sharded_by_type(x) else x
 
 
 def split(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:

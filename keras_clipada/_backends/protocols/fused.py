@@ -34,12 +34,15 @@ class FusedUpdate:
     variable. `masters` are the float32 copies of half-precision variables.
     `is_adam` says that m and S are slots, `weight` is `forget`, `floor` is 0 and
     nothing is delayed.
+
+    A pair of accumulators has the means of S in each row and each column of a matrix.
+    With a `step_bound`, m is cut to that many times its divisor, in its slot too.
     """
 
     variables: list[Variable]
     scaling: KernelScaling
     momentums: list[Variable | None]
-    accumulators: list[Variable | None]
+    accumulators: list[Variable | tuple[Variable, Variable] | None]
     masters: list[Variable | None]
     multipliers: Sequence[float]
     decayed: Sequence[bool]
@@ -48,6 +51,7 @@ class FusedUpdate:
     step_factor: Tensor
     weight: Tensor
     floor: Tensor
+    step_bound: Tensor | None
     beta_1: float
     forget: float
     epsilon: Operand

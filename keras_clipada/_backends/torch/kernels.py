@@ -1,7 +1,7 @@
 """The update in place on PyTorch. `tests/test_contract.py` holds it to the rule."""
 
 import threading
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from keras_clipada._backends.protocols.fused import FusedUpdate
-from keras_clipada._backends.torch import host
+from keras_clipada._backends.torch import factored, host
 from keras_clipada._backends.torch.pieces import (
     ACCELERATOR_BATCH,
     CPU_PIECE,
@@ -20,12 +20,16 @@ from keras_clipada._backends.torch.pieces import (
 )
 from keras_clipada._keras.global_state import in_stateless_scope
 
-# PyTorch's Adam kernel makes no temporaries, so larger pieces fit.
-_CPU_ADAM_PIECE = 2**20
+# For PyTorch's Adam kernel, which makes no temporaries, and for factors, whose many
+# operations on a smaller piece would cost more in Python than the cache saves.
+_CPU_LARGE_PIECE = 2**20
 
 
 class _Piece(NamedTuple):
-    """`x` is the float32 copy where `half` is a half-precision variable."""
+    """`x` is the float32 copy where `half` is a half-precision variable.
+
+    A factored `s` is a pair of tensors.
+    """
 
     x: Any
     g: Any
@@ -54,12 +58,14 @@ def run(update: FusedUpdate) -> bool:
     has_halves = any(master is not None for master in update.masters)
     if not first.x.is_cpu or (is_plain and not has_halves):
         limit = ACCELERATOR_BATCH
+    elif update.is_adam or update.step_bound is not None:
+        limit = _CPU_LARGE_PIECE
     else:
-        limit = _CPU_ADAM_PIECE if update.is_adam else CPU_PIECE
+        limit = CPU_PIECE
     shrinkage = host.number(update.shrinkage)
-    for (multiplier, half), alike in groupby(sorted(wholes, key=_kind), _kind):
+    for (multiplier, half, matrix), alike in groupby(sorted(wholes, key=_kind), _kind):
         pieces = (piece for whole in alike for piece in _cut(whole, limit))
-        for batch in batches(pieces, limit, _size):
+        for batch in batches(alike if matrix else pieces, limit, _size):
             columns = _Piece._make(map(list, zip(*batch, strict=True)))
             if half:
                 _refresh(columns.x, columns.half)
@@ -68,6 +74,10 @@ def run(update: FusedUpdate) -> bool:
             rates = [multiplier * rate for rate in columns.rate]
             if is_plain:
                 _descend(columns.x, columns.g, columns.factor, rates)
+            elif matrix:
+                x, _, m, s, *_ = columns
+                clipped = partial(_clipped_rows, update, columns, matrix[0])
+                factored.step(update, x, clipped, m, s, rates[0], limit)
             else:
                 _update_slots(update, columns, rates)
             if half:
@@ -109,8 +119,10 @@ def _wholes(update: FusedUpdate) -> list[_Piece]:
     ]
 
 
-def _value(variable: Any) -> Tensor | None:
-    return None if variable is None else variable.value
+def _value(slot: Any) -> Any:
+    if isinstance(slot, tuple):
+        return tuple(map(_value, slot))
+    return None if slot is None else slot.value
 
 
 def _is_usual(p: _Piece) -> bool:
@@ -123,9 +135,10 @@ def _size(p: _Piece) -> int:
     return p.x.numel()
 
 
-def _kind(p: _Piece) -> tuple[float, str]:
-    """Return what a batch must share: a kernel takes one rate, and one type."""
-    return p.multiplier, "" if p.half is None else str(p.half.dtype)
+def _kind(p: _Piece) -> tuple[float, str, tuple[int, ...]]:
+    """Return what a batch must share: a rate, a type, and the sizes of any factors."""
+    matrix = tuple(map(Tensor.numel, p.s)) if isinstance(p.s, tuple) else ()
+    return p.multiplier, "" if p.half is None else str(p.half.dtype), matrix
 
 
 def _cut(whole: _Piece, limit: int) -> list[_Piece]:
@@ -169,18 +182,16 @@ def _descend(
 
 def _update_slots(update: FusedUpdate, columns: _Piece, rates: list[float]) -> None:
     x, g, m, s, *_ = columns
-    c = _scaled(g, columns.factor)
-    if update.scaling.bound is not None:
-        c = clamped(c, host.number(update.scaling.bound))
+    c = _clipped(update, g, columns.factor)
     epsilon = host.number(update.epsilon)
     if update.is_adam and epsilon:
         _adam(update, x, c, m, s, rates[0], epsilon)
         return
 
-    if m[0] is None:
-        m = list(c)
-    else:
+    if has_momentum := m[0] is not None:
         torch._foreach_lerp_(m, c, 1 - update.beta_1)
+    else:
+        m = list(c)
     if s[0] is None:
         _descend(x, m, [1.0] * len(x), rates)
         return
@@ -195,7 +206,14 @@ def _update_slots(update: FusedUpdate, columns: _Piece, rates: list[float]) -> N
     torch._foreach_sqrt_(b)
     if epsilon:
         torch._foreach_add_(b, epsilon)
-    elif not floor:
+    if update.step_bound is not None:
+        bound = host.number(update.step_bound)
+        cut = torch._foreach_clamp_max(m, torch._foreach_mul(b, bound))
+        torch._foreach_clamp_min_(cut, torch._foreach_mul(b, -bound))
+        if has_momentum:
+            torch._foreach_copy_(m, cut)
+        m = cut
+    if not (epsilon or floor):
         # Where b is 0, so is the step. No other root is as small as `tiny`.
         m = torch._foreach_mul(m, torch._foreach_sign(b))
         torch._foreach_clamp_min_(b, torch.finfo(x[0].dtype).tiny)
@@ -217,6 +235,19 @@ def _adam(
         amsgrad=False,
         maximize=False,
     )
+
+
+def _clipped(update: FusedUpdate, g: list[Tensor], factors: list[Any]) -> list[Tensor]:
+    c, bound = _scaled(g, factors), update.scaling.bound
+    return c if bound is None else clamped(c, host.number(bound))
+
+
+def _clipped_rows(
+    update: FusedUpdate, columns: _Piece, height: int, cut: slice
+) -> list[Tensor]:
+    # Factors by unit run along the last axis, which a row can hold several times.
+    g = [g.view(height, -1, g.shape[-1])[cut] for g in columns.g]
+    return [c.flatten(1) for c in _clipped(update, g, columns.factor)]
 
 
 def _scaled(gradients: list[Tensor], factors: list[Any]) -> list[Tensor]:
@@ -241,4 +272,4 @@ def _scaled(gradients: list[Tensor], factors: list[Any]) -> list[Tensor]:
 @lru_cache(maxsize=4)
 def _scratch(dtype: torch.dtype, thread: int) -> Tensor:
     """Return room for a batch. Used again and again, it stays in the cache."""
-    return torch.empty(_CPU_ADAM_PIECE, dtype=dtype, device="cpu")
+    return torch.empty(_CPU_LARGE_PIECE, dtype=dtype, device="cpu")

@@ -77,6 +77,12 @@ def indexer(x: torch.Tensor) -> Callable[[int], Tensor]:
     return x.__getitem__
 
 
+def margin_squares(x: torch.Tensor, axes: int) -> tuple[Tensor, Tensor]:
+    squares = x * x
+    of_rows = squares.sum(tuple(range(-axes, 0)), keepdim=True)
+    return of_rows, squares.sum(tuple(range(x.ndim - axes)))
+
+
 def concatenate(parts: list[Tensor]) -> Tensor:
     return torch.cat(parts, -1)
 
