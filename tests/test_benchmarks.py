@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import keras
 import numpy as np
 import pytest
 from helpers import BACKEND, once, only_on
@@ -117,6 +118,23 @@ def test_the_benchmark_of_what_clip_rows_costs(run):
         in_a_fresh_process=lambda function, *arguments: function(*arguments),
     )
     assert re.search(rf"dense: {NUMBER} times an epoch of \d+ ms, and {NUMBER} ", text)
+
+
+@once
+def test_the_memory_benchmark(run):
+    def tiny_backbone():
+        names = "token_ids", "segment_ids", "padding_mask"
+        inputs = {name: keras.Input((64,), name=name) for name in names}
+        pooled = keras.layers.Dense(64)(sum(inputs.values()))
+        return keras.Model(inputs, {"pooled_output": pooled})
+
+    text = run(
+        "speed.memory",
+        backbone=lambda _: tiny_backbone,
+        in_a_fresh_process=lambda function, *arguments: function(*arguments),
+    )
+    assert re.search(r"\| Keras Adam \| 200\.\d+% \| [\d,]+ \|", text)
+    assert re.search(r"\| ClipRAdaGradD, factored \| \d\.\d+% \|", text)
 
 
 @on_jax

@@ -73,6 +73,16 @@ SMALL_STATE = {
         for mode, pace in (("variable", 30), ("coordinate", 100))
     },
 }
+_Adafactor = keras.optimizers.Adafactor
+FACTORED = {
+    name: (contender, "ClipAdam")
+    for name, contender in {
+        "factored Adam": _ours(ClipAdam, accumulator_mode="factored", beta_1=0),
+        "factored AdaGrad": _ours(ClipRAdaGradD, 100, accumulator_mode="factored"),
+        "Adafactor": Contender(_Adafactor, pace=9),
+        "Adafactor, 1e-16": Contender(partial(_Adafactor, epsilon_1=1e-16), pace=9),
+    }.items()
+}
 RELATIVE = {
     f"{mode}, {ratio}": (
         _ours(ClipAdam, clip_level=RelativeClipLevel(ratio), clip_mode=mode),
@@ -95,6 +105,8 @@ TABLES = [
     (AUTO, TASKS, report.untuned),
     (OTHERS, TASKS, report.tuned),
     (SMALL_STATE, NETWORKS, report.tuned),
+    (FACTORED, NETWORKS | HELD_OUT, report.tuned),
+    (FACTORED, NETWORKS | HELD_OUT, report.untuned),
     (RELATIVE, NETWORKS, report.tuned),
     (SKIPPING, NETWORKS | BAD_BATCHES, report.tuned),
 ]

@@ -154,6 +154,8 @@ CONTENDERS = {
     "ClipRAdaGradD": _of(ClipRAdaGradD),
     "ClipRAdaGradD, auto": _of(ClipRAdaGradD, clip_level="auto"),
     "ClipRAdaGradD, coordinate": _of(ClipRAdaGradD, accumulator_mode="coordinate"),
+    "ClipRAdaGradD, factored": _of(ClipRAdaGradD, accumulator_mode="factored"),
+    "ClipAdam, factored": _of(ClipAdam, accumulator_mode="factored", beta_1=0),
     "Keras Adagrad": _of(_Adagrad, global_clipnorm=1.0),
 } | {
     "tensorflow": {

@@ -132,6 +132,7 @@ def sparse() -> Results:
         "ClipRAdaGradD, coordinate": partial(
             ClipRAdaGradD, accumulator_mode="coordinate"
         ),
+        "ClipRAdaGradD, factored": partial(ClipRAdaGradD, accumulator_mode="factored"),
         "ClipAdaGrad, coordinate": partial(ClipAdaGrad, accumulator_mode="coordinate"),
         "ClipSGD": ClipSGD,
     }

@@ -41,7 +41,12 @@ PARTS = {
     "sparse": ("256 sparse rows, ms", [[]]),
     "fit": ("`model.fit`, ms", [["small"], ["albert"]]),
 }
-_PASSES = {"ClipAdam": 8, "ClipRAdaGradD": 4}
+_PASSES = {
+    "ClipAdam": 8,
+    "ClipRAdaGradD": 4,
+    "ClipRAdaGradD, factored": 4,
+    "ClipAdam, factored": 4,
+}
 
 Results = dict[str, dict[str, list[float]]]
 

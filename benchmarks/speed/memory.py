@@ -1,0 +1,73 @@
+"""The optimizer's state, and the peak memory of `fit`, on a large model.
+
+    python -m benchmarks.speed.memory [--model albert]
+
+It needs keras-hub, and `KERAS_BACKEND` picks the backend. The model is keras-hub's BERT
+Base, or ALBERT Base, as a classifier with random weights. Each optimizer takes three
+steps in a fresh process, on 8 rows of 64 tokens. The peak is what that process gains
+after its imports.
+"""
+
+import argparse
+import math
+import resource
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+
+from benchmarks.speed.diagnostics import LOGITS, RNG
+from benchmarks.speed.rows import in_a_fresh_process
+from keras_clipada import ClipAdam, ClipRAdaGradD
+
+_FACTORED: dict[str, Any] = {"clip_level": "auto", "accumulator_mode": "factored"}
+OPTIMIZERS: dict[str, Callable[[float], keras.optimizers.Optimizer]] = {
+    "Keras Adam": partial(keras.optimizers.Adam, global_clipnorm=1),
+    "Keras Adafactor": keras.optimizers.Adafactor,
+    "ClipAdam": partial(ClipAdam, clip_level="auto"),
+    "ClipAdam, factored": partial(ClipAdam, beta_1=0, **_FACTORED),
+    "ClipRAdaGradD, factored": partial(ClipRAdaGradD, **_FACTORED),
+}
+
+
+def backbone(name: str) -> Callable[[], keras.Model]:
+    from keras_hub import models
+
+    if name == "albert":
+        return partial(models.AlbertBackbone, 30_000, 12, 12, 128, 768, 3072)
+    return partial(models.BertBackbone, 30_522, 12, 12, 768, 3072)
+
+
+def _size(variables: Sequence[keras.Variable]) -> int:
+    return sum(math.prod(v.shape) for v in variables)
+
+
+def measure(name: str, optimizer: str) -> str:
+    build = backbone(name)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    body = build()
+    model = keras.Model(body.input, keras.layers.Dense(2)(body.output["pooled_output"]))
+    model.compile(OPTIMIZERS[optimizer](1e-5), LOGITS)
+    ids = RNG.integers(30_000, size=(24, 64), dtype="int32")
+    x = {"token_ids": ids, "segment_ids": 0 * ids, "padding_mask": 0 * ids + 1}
+    model.fit(x, np.arange(24) % 2, batch_size=8, verbose=0)
+    peak = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    share = _size(model.optimizer.variables) / _size(model.trainable_variables)
+    return f"| {optimizer} | {share:.2%} | {peak:,.0f} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=["bert", "albert"], default="bert")
+    name = parser.parse_args().model
+    print(
+        f"| {keras.backend.backend()} | State over weights | Peak MB |\n|---|---|---|"
+    )
+    for optimizer in OPTIMIZERS:
+        print(in_a_fresh_process(measure, name, optimizer), flush=True)
+
+
+if __name__ == "__main__":
+    main()
