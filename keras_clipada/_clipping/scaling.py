@@ -63,13 +63,13 @@ class NormScaling(_ByNorm):
         super().__init__(norms, level, gain)
         self.squares = self._squares
         self.for_host = [self.scale, self.factor]
-        self._scales, self.factors = map(lists.per_variable, self.for_host)
+        self.scales, self.factors = map(lists.per_variable, self.for_host)
 
     def apply(self, values: Gradients) -> Gradients:
-        return lists.multiply(lists.multiply(values, self._scales), self.factors)
+        return lists.multiply(lists.multiply(values, self.scales), self.factors)
 
     def describe(self, values: Gradients) -> KernelScaling:
-        return KernelScaling(lists.multiply(values, self._scales), self.factor)
+        return KernelScaling(lists.multiply(values, self.scales), self.factor)
 
 
 class NoScaling(NormScaling):

@@ -11,7 +11,7 @@ from keras_clipada._clipping.norms import GradientNorms
 from keras_clipada._clipping.scaling import NormScaling, Scaling
 from keras_clipada._saving.variables import FactorSlots
 from keras_clipada._step.rule import Coefficients, Rule
-from keras_clipada._types import Tensor, Variable
+from keras_clipada._types import Operand, Tensor, Variable
 
 # The sums of a clipped gradient's squares in each row, and in each column.
 Margins = tuple[Tensor, Tensor]
@@ -92,32 +92,19 @@ def margins_before_clipping(
 ) -> dict[int, Margins]:
     """Return the margins that follow from those of the unclipped gradients.
 
-    To sum a clipped gradient's squares, XLA on a CPU would first write all of them out.
+    To sum the squares of the very tensor that the move reads, XLA on a CPU would first
+    write all of it to memory.
     """
-    pairs = enumerate(zip(measured.gradients, measured.values, strict=True))
-    dense = {
-        index: values
-        for index, (gradient, values) in pairs
-        if index in factors and gradient is not None and values is not None
-        if ops.split_rows(gradient)[1] is None
-    }
-    is_finite = ops.peek(measured.has_finite_squares)
-    if not (dense and isinstance(scaling, NormScaling)) or is_finite is False:
+    if not isinstance(scaling, NormScaling):
         return {}
-
-    def after_overflow() -> dict[int, Margins]:
-        each = scaling.apply([dense.get(i) for i in range(len(measured.values))])
-        return {i: _margins(c, factors[i]) for i, c in enumerate(each) if c is not None}
-
     margins = {}
-    for index, g in dense.items():
-        of_rows, of_columns = _margins(g, factors[index])
-        f = scaling.factors.at(index)
-        margins[index] = of_rows * f * f, of_columns * f * f
-    if is_finite:
-        return margins
-    return ops.compute_if(~measured.has_finite_squares, after_overflow, margins)
+    for index, slots in factors.items():
+        if (g := measured.values[index]) is not None:
+            of_rows, of_columns = _margins(g, slots, scaling.scales.at(index))
+            factor = scaling.factors.at(index)
+            margins[index] = of_rows * factor * factor, of_columns * factor * factor
+    return margins
 
 
-def _margins(x: Tensor, slots: FactorSlots) -> Margins:
-    return ops.margin_squares(x, len(slots.columns.shape))
+def _margins(x: Tensor, slots: FactorSlots, scale: Operand = 1.0) -> Margins:
+    return ops.margin_squares(x, scale, len(slots.columns.shape))

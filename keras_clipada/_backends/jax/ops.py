@@ -69,11 +69,13 @@ def column_squares(x: Tensor) -> Tensor:
     return _whole(jnp.sum(x * x, axis=range(len(x.shape) - 1)))
 
 
-def margin_squares(x: Tensor, axes: int) -> tuple[Tensor, Tensor]:
-    of_rows = jnp.sum(x * x, axis=range(-axes, 0), keepdims=True)
-    # Squares that both sums shared would be written to memory.
-    y = jax.lax.optimization_barrier(x)
-    return _whole(of_rows), _whole(jnp.sum(y * y, axis=range(len(x.shape) - axes)))
+def margin_squares(x: Tensor, scale: Operand, axes: int) -> tuple[Tensor, Tensor]:
+    # A CPU would write to memory any product that two results share.
+    x, scale = jax.lax.optimization_barrier((x, scale))
+    of_rows = jnp.sum(jnp.square(x * scale), axis=range(-axes, 0), keepdims=True)
+    x, scale = jax.lax.optimization_barrier((x, scale))
+    of_columns = jnp.sum(jnp.square(x * scale), axis=range(len(x.shape) - axes))
+    return _whole(of_rows), _whole(of_columns)
 
 
 def _whole(x: Any) -> Tensor:

@@ -42,20 +42,19 @@ class Backend(Protocol):
         """Say whether Python can read `x`, which it cannot during a trace."""
 
     def compute_if(
-        self, condition: Tensor, compute: Callable[[], Any], otherwise: Any, /
-    ) -> Any:
-        """Choose a result. Where a branch would wait for the host, both are made.
-
-        If `peek` cannot see the condition, a result may be a nest of tensors.
-        """
+        self, condition: Tensor, compute: Callable[[], Tensor], otherwise: Tensor, /
+    ) -> Tensor:
+        """Choose a result. Where a branch would wait for the host, both are made."""
 
     # Reductions. Those on rows take the last axis, and the others all entries.
     def argmax(self, x: Tensor, /) -> Tensor: ...
     def column_squares(self, x: Tensor, /) -> Tensor:
         """Return the sum of squares for each index of the last axis."""
 
-    def margin_squares(self, x: Tensor, axes: int, /) -> tuple[Tensor, Tensor]:
-        """Sum the squares over so many last axes, which are kept, and over the rest."""
+    def margin_squares(
+        self, x: Tensor, scale: Operand, axes: int, /
+    ) -> tuple[Tensor, Tensor]:
+        """Sum (scale * x)^2 over so many last axes, which stay, and over the rest."""
 
     def max(self, x: Tensor, /) -> Tensor: ...
     def row_ranges(self, x: Tensor, /) -> tuple[Tensor, Tensor]: ...

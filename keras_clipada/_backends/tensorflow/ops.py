@@ -70,8 +70,8 @@ def column_squares(x: Tensor) -> Tensor:
     return tf.reduce_sum(x * x, axis=list(range(len(x.shape) - 1)))
 
 
-def margin_squares(x: Tensor, axes: int) -> tuple[Tensor, Tensor]:
-    squares = x * x
+def margin_squares(x: Tensor, scale: Operand, axes: int) -> tuple[Tensor, Tensor]:
+    squares = tf.square(x * scale)
     of_rows = tf.reduce_sum(squares, list(range(-axes, 0)), keepdims=True)
     return of_rows, tf.reduce_sum(squares, list(range(len(x.shape) - axes)))
 

@@ -77,8 +77,8 @@ def indexer(x: torch.Tensor) -> Callable[[int], Tensor]:
     return x.__getitem__
 
 
-def margin_squares(x: torch.Tensor, axes: int) -> tuple[Tensor, Tensor]:
-    squares = x * x
+def margin_squares(x: torch.Tensor, scale: Any, axes: int) -> tuple[Tensor, Tensor]:
+    squares = torch.square(x * scale)
     of_rows = squares.sum(tuple(range(-axes, 0)), keepdim=True)
     return of_rows, squares.sum(tuple(range(x.ndim - axes)))
 
