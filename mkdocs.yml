@@ -19,6 +19,7 @@ nav:
       - accelerators.md
   - Measurements:
       - benchmarks/dirty-rows.md
+      - benchmarks/small-state.md
       - speed.md
       - paper.md
   - Reference:

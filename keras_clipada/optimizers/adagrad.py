@@ -236,7 +236,9 @@ class ClipRAdaGradD(PaperOptimizer):
         x   = x - learning_rate * c / (b + epsilon)
         b^2 = b^2 + eta * |c|^2
 
-    By default its state is a few scalars, whatever the size of the model.
+    By default its state is a few scalars, whatever the size of the model. With
+    `accumulator_mode="factored"` it is still small, and a network trains far better.
+    The paper's theorems cover only the default.
 
     `help(keras_clipada.optimizers)` explains the arguments.
 
