@@ -29,7 +29,7 @@ class LearnedFill(layers.Layer):
         self.fill = self.add_weight(shape[-1:])
 
     def call(self, x):
-        return ops.where(ops.isnan(x), self.fill, x)
+        return ops.where(ops.isnan(x), ops.convert_to_tensor(self.fill), x)
 
 
 def _features():
