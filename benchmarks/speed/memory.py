@@ -10,7 +10,6 @@ after its imports.
 
 import argparse
 import math
-import resource
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -19,7 +18,7 @@ import keras
 import numpy as np
 
 from benchmarks.speed.diagnostics import LOGITS, RNG
-from benchmarks.speed.rows import in_a_fresh_process
+from benchmarks.speed.parts import in_a_fresh_process, peak_megabytes
 from keras_clipada import ClipAdam, ClipRAdaGradD
 
 _FACTORED: dict[str, Any] = {"clip_level": "auto", "accumulator_mode": "factored"}
@@ -46,14 +45,14 @@ def _size(variables: Sequence[keras.Variable]) -> int:
 
 def measure(name: str, optimizer: str) -> str:
     build = backbone(name)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_megabytes()
     body = build()
     model = keras.Model(body.input, keras.layers.Dense(2)(body.output["pooled_output"]))
     model.compile(OPTIMIZERS[optimizer](1e-5), LOGITS)
     ids = RNG.integers(30_000, size=(24, 64), dtype="int32")
     x = {"token_ids": ids, "segment_ids": 0 * ids, "padding_mask": 0 * ids + 1}
     model.fit(x, np.arange(24) % 2, batch_size=8, verbose=0)
-    peak = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    peak = peak_megabytes() - before
     share = _size(model.optimizer.variables) / _size(model.trainable_variables)
     return f"| {optimizer} | {share:.2%} | {peak:,.0f} |"
 

@@ -1,6 +1,7 @@
 """The measurements of `step.py`. Each runs in a process of its own, on one backend."""
 
 import json
+import multiprocessing
 import resource
 import sys
 import time
@@ -42,6 +43,15 @@ def epoch_seconds(fit: Callable[..., Any]) -> float:
     callback = keras.callbacks.LambdaCallback(on_epoch_begin=mark, on_epoch_end=mark)
     fit(callbacks=[callback])
     return marks[1] - marks[0]
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def in_a_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
 
 
 def interleaved(
@@ -112,7 +122,7 @@ def memory(name: str) -> Results:
     step = steps_on("bert", [name])[name]
     for _ in range(3):
         step()
-    return {name: [resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]}
+    return {name: [peak_megabytes()]}
 
 
 def sparse() -> Results:

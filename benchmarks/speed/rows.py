@@ -11,8 +11,6 @@ process gains at its peak, from after its imports to the end of its third step.
 import argparse
 import contextlib
 import io
-import multiprocessing
-import resource
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +20,12 @@ import keras
 import numpy as np
 
 from benchmarks.speed.diagnostics import LOGITS, RNG, albert_task, dense_net
-from benchmarks.speed.parts import epoch_seconds, interleaved
+from benchmarks.speed.parts import (
+    epoch_seconds,
+    in_a_fresh_process,
+    interleaved,
+    peak_megabytes,
+)
 from keras_clipada import ClipAdam, ClipRows
 
 ROUNDS = 7
@@ -77,14 +80,9 @@ def megabytes(name: str, clips_rows: bool) -> float:
     if name == "albert":
         import keras_hub  # noqa: F401
 
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_megabytes()
     fits(name)[clips_rows](epochs=3)
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
-
-
-def in_a_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, arguments)
+    return peak_megabytes() - before
 
 
 def main() -> None:
