@@ -125,12 +125,11 @@ class RuleState:
                 return optimizer.add_variable_from_reference(variable, name)
             return None
 
-        def accumulator(index: int) -> Variable | FactorSlots | None:
-            variable, is_factored = variables[index], accumulator_mode == "factored"
-            shapes = factor_shapes(tuple(variable.shape))
-            if not (is_factored and shapes) or internals.is_overwritten(variable):
-                is_needed = is_factored or accumulator_mode == "coordinate"
-                return slot(variable, "accumulator", is_needed)
+        def factors(index: int, variable: Variable) -> FactorSlots | None:
+            if accumulator_mode != "factored" or internals.is_overwritten(variable):
+                return None
+            if (shapes := factor_shapes(tuple(variable.shape))) is None:
+                return None
             # With the variable's path in its name, a `LayoutMap` could match a factor.
             rows, columns = (
                 optimizer.add_variable(shape, dtype=self.dtype, name=f"{name}_{index}")
@@ -145,10 +144,11 @@ class RuleState:
             self.shared_s = optimizer.add_variable(
                 shape, dtype=self.dtype, name="accumulator"
             )
+        has_own_s = accumulator_mode in ("coordinate", "factored")
         self.slots = [
             Slots(
                 slot(variable, "momentum", has_momentum),
-                accumulator(index),
+                factors(index, variable) or slot(variable, "accumulator", has_own_s),
                 slot(variable, "master", dtype_of(variable) in HALF_PRECISION),
             )
             for index, variable in enumerate(variables)
