@@ -164,6 +164,8 @@ def test_defaults_lower_the_loss_in_fit(name):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_zero_over_zero_is_a_zero_step(mode, compiled):
     optimizer = ClipAdam(epsilon=0, accumulator_mode=mode)
+    assert train(optimizer, [[2.0]], [[[0.0]]], compiled)[0] == 2.0
+    optimizer = ClipAdam(epsilon=0, accumulator_mode=mode)
     kernel = np.ones((3, 2), "float32")
     assert_close(train(optimizer, [kernel], [[0 * kernel]], compiled), [kernel], 0)
 
