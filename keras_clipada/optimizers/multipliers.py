@@ -54,7 +54,7 @@ def layerwise_decay(
     multipliers: dict[str, float] = {}
     for position, group in enumerate(depths):
         for layer in group:
-            if layer.trainable_weights:
+            if _trained_paths(layer):
                 factor = decay ** (len(depths) - 1 - position)
                 multipliers.setdefault(_pattern(layer, owners), factor)
     return multipliers
@@ -79,12 +79,17 @@ def _with_weights(layers: Any) -> list[list[keras.Layer]]:
     return depths
 
 
+def _trained_paths(layer: keras.Layer) -> list[str]:
+    """A frozen layer has no `trainable_weights`, yet LoRA's adapters in it do train."""
+    return [variable.path for variable in layer.weights if variable.trainable]
+
+
 def _pattern(layer: keras.Layer, all_paths: Iterable[str]) -> str:
     """Return a pattern for the layer's own folder, or else for each of its paths.
 
     A model that is used as a layer does not put its name in its variables' paths.
     """
-    paths = [variable.path for variable in layer.trainable_weights]
+    paths = _trained_paths(layer)
     folder = posixpath.commonpath([posixpath.dirname(path) for path in paths]) + "/"
     inside = {path for path in all_paths if path.startswith(folder)}
     if layer.name in folder.split("/") and inside == set(paths):
