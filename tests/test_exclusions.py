@@ -154,3 +154,43 @@ def test_an_exclusion_on_the_inner_optimizer_is_saved_before_the_build(tmp_path)
     with loading(has_state=False):
         loaded = reloaded(model, tmp_path)
     assert factors(loaded) == [1, 0.5, 0.5, 0.5]
+
+
+def copy_of(optimizer):
+    return type(optimizer).from_config(optimizer.get_config())
+
+
+@once
+@each_kind
+def test_the_config_of_a_built_optimizer_keeps_an_exclusion_after_unfreezing(kind):
+    model = small_model(decaying(kind))
+    hidden, out = model.layers
+    hidden.trainable = False
+    model.optimizer.exclude_from_weight_decay([out.bias])
+    assert factors(model) == [1, 1, 0.5, 1]
+    hidden.trainable = True
+    model.compile(copy_of(copy_of(model.optimizer)), "mse")
+    assert factors(model) == [0.5, 0.5, 0.5, 1]
+
+
+@once
+@each_kind
+def test_the_config_of_a_built_optimizer_tells_equal_paths_apart(kind):
+    model = two_parts(decaying(kind), ("part", "part", "dense"))
+    model.optimizer.exclude_from_weight_decay(model.decoder.weights[:1])
+    assert factors(model) == [0.5, 0.5, 1, 0.5]
+    model.compile(copy_of(copy_of(model.optimizer)), "mse")
+    assert factors(model) == [0.5, 0.5, 1, 0.5]
+
+
+@once
+@each_kind
+def test_in_a_model_that_is_numbered_anew_it_warns_and_its_advice_works(kind):
+    first = two_parts(decaying(kind))
+    first.optimizer.exclude_from_weight_decay(first.decoder.weights[:1])
+    first.optimizer.build(first.trainable_variables)
+    with pytest.warns(UserWarning, match="same places.* make a new optimizer"):
+        assert factors(two_parts(copy_of(first.optimizer))) == [0.5, 0.5, 1, 0.5]
+    second = two_parts(copy_of(first.optimizer))
+    second.optimizer.exclude_from_weight_decay(second.weights[1:2])
+    assert factors(second) == [0.5, 1, 0.5, 0.5]

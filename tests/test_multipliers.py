@@ -15,6 +15,7 @@ from helpers import (
     once,
     problem,
     rates,
+    reloaded,
     small_model,
     stepper,
     values,
@@ -195,3 +196,44 @@ def test_a_saved_model_keeps_its_rates(tmp_path, epochs_before):
     fit(model, epochs=epochs_before)
     loaded = assert_resumes(model, tmp_path)
     assert loaded.optimizer.learning_rate_multipliers == multipliers
+
+
+def steps_of(optimizer, model):
+    variables = model.trainable_variables
+    before = values(variables)
+    stepper(optimizer, variables)([np.ones(v.shape, "float32") for v in variables])
+    return [(a - b).item() for a, b in zip(before, values(variables), strict=True)]
+
+
+@once
+@pytest.mark.parametrize("older", [{}, {"multipliers_by_position": [0.0, 1.0]}])
+def test_in_the_config_of_a_built_optimizer_the_patterns_decide(older):
+    built = ClipSGD(1.0, clip_level=None, learning_rate_multipliers={"stem/": 0})
+    assert_close(steps_of(built, chain(dense("stem"), dense("head"))), [0, 1])
+    again = ClipSGD.from_config(built.get_config() | older)
+    assert_close(steps_of(again, chain(dense("adapter"), dense("stem"))), [1, 0])
+
+
+@keras.saving.register_keras_serializable("tests")
+class Unnamed(keras.Model):
+    """Its layers get other numbers at each loading."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.first, self.last = dense(None), dense(None)
+
+    def call(self, x):
+        return self.last(self.first(x))
+
+
+@once
+def test_the_config_of_a_loaded_optimizer_serves_the_loaded_model(tmp_path):
+    model = Unnamed()
+    model(np.ones((1, 1)))
+    multipliers = layerwise_decay(model.layers, 0.25)
+    model.compile(ClipSGD(1.0, clip_level=None, learning_rate_multipliers=multipliers))
+    model.optimizer.build(model.trainable_variables)
+    loaded = reloaded(model, tmp_path)
+    assert loaded.first.name != model.first.name
+    config = json.loads(json.dumps(loaded.optimizer.get_config()))
+    assert_close(steps_of(ClipSGD.from_config(config), loaded), [0.25, 1])

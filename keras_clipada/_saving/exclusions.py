@@ -6,12 +6,15 @@ and `Clipped` a list with one for each group:
 
     var_names   the patterns
     in_model    the variables' places among the model's weights, and the count of those
-    saved       what serves without that model: paths, or places among the variables of
-                an optimizer that was built and was saved alone
+    saved       their paths, which serve without that model. Earlier releases wrote
+                places among the optimizer's variables here
+    among       for an optimizer that was built and was saved alone: the paths of all
+                its variables, and the places of the excluded ones
 """
 
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +24,11 @@ from keras_clipada._keras import internals, model_link
 from keras_clipada._types import Variable
 
 EXCLUSIONS_KEY = "exclude_from_weight_decay"
+# From Keras 3.16, an optimizer that is built takes no more exclusions.
+_ADVICE = (
+    "To choose others, make a new optimizer from the same config, and call its "
+    "`exclude_from_weight_decay` before it trains."
+)
 
 
 @dataclass
@@ -29,11 +37,11 @@ class Exclusions:
 
     Attributes:
         listed: Variables that were excluded. Keras keeps only keys for them.
-        waiting: By the number of a group, what is `saved` and needs the build.
+        waiting: By the number of a group, its `saved` and `among`, until the build.
     """
 
     listed: list[Variable] = field(default_factory=list)
-    waiting: dict[int, list[int | str]] = field(default_factory=dict)
+    waiting: dict[int, dict[str, Any]] = field(default_factory=dict)
 
     def save(self, optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
         """Return the entry for the optimizer's config, if anything is excluded."""
@@ -42,14 +50,17 @@ class Exclusions:
         configs = []
         for number, group in enumerate(_groups(optimizer)):
             patterns, found = internals.exclusions(group, weights or own or self.listed)
-            saved: list[int | str] = [
-                place if own and not weights else internals.path(variable)
-                for place, variable in found.items()
-            ]
-            waiting = self.waiting.get(number, [])
-            configs.append({"var_names": patterns, "saved": saved + waiting})
-            if weights and found and not waiting:
-                configs[-1]["in_model"] = {"places": list(found), "of": len(weights)}
+            config: dict[str, Any] = {
+                "var_names": patterns,
+                "saved": _paths(found.values()),
+            }
+            if waiting := self.waiting.get(number):
+                config |= waiting | {"saved": config["saved"] + waiting["saved"]}
+            elif found and weights:
+                config["in_model"] = {"places": list(found), "of": len(weights)}
+            elif found and own:
+                config["among"] = {"places": list(found), "paths": _paths(own)}
+            configs.append(config)
         if not any(any(config.values()) for config in configs):
             return {}
         is_wrapper = hasattr(optimizer, "inner_optimizer")
@@ -64,7 +75,9 @@ class Exclusions:
             if in_model and in_model["of"] == len(weights):
                 found = [weights[place] for place in in_model["places"]]
             elif config["saved"]:
-                self.waiting[number] = list(config["saved"])
+                self.waiting[number] = {
+                    key: config[key] for key in ("saved", "among") if key in config
+                }
             self.listed += found
             _exclude(group, found, config["var_names"])
 
@@ -72,10 +85,10 @@ class Exclusions:
         self, optimizer: keras.optimizers.Optimizer, variables: Sequence[Variable]
     ) -> None:
         """Exclude what has waited for the variables of the build."""
-        for number, saved in self.waiting.items():
+        for number, waiting in self.waiting.items():
             group = _groups(optimizer)[number]
             patterns, listed = internals.exclusions(group, variables)
-            found = [v for reference in saved for v in _find(reference, variables)]
+            found = _find_all(variables, **waiting)
             _exclude(group, [*listed.values(), *found], patterns)
         self.waiting = {}
 
@@ -91,22 +104,53 @@ def _exclude(
     keras.optimizers.Optimizer.exclude_from_weight_decay(group, variables, patterns)
 
 
-def _find(reference: int | str, variables: Sequence[Variable]) -> Sequence[Variable]:
-    """Return the variable at a place, or the one whose path ends most like this one."""
+def _paths(variables: Iterable[Variable]) -> list[str]:
+    return list(map(internals.path, variables))
+
+
+def _find_all(
+    variables: Sequence[Variable],
+    saved: list[int | str],
+    among: dict[str, Any] | None = None,
+) -> list[Variable]:
+    """A place counts only where the variables are the same, or numbered anew."""
+    fits = [_fitting(reference, variables) for reference in saved]
+    is_clear = all(len(found) == 1 for found in fits)
+    paths = _paths(variables)
+    if among and not is_clear and _unnumbered(paths) == _unnumbered(among["paths"]):
+        found = [variables[place] for place in among["places"]]
+        if paths != among["paths"]:
+            warnings.warn(
+                f"{saved} were saved as excluded from weight decay. The layers to "
+                f"train have other numbers, so {_paths(found)} are now excluded, which "
+                f"are in the same places. {_ADVICE}",
+                stacklevel=2,
+            )
+        return found
+    for reference, found in zip(saved, fits, strict=True):
+        if len(found) != 1:
+            warnings.warn(
+                f"{reference!r} was saved as excluded from weight decay, and that fits "
+                f"{len(found)} of the variables to train, which are now excluded. "
+                f"{_ADVICE}",
+                stacklevel=2,
+            )
+    return [variable for found in fits for variable in found]
+
+
+def _unnumbered(paths: list[str]) -> list[str]:
+    return [re.sub(r"_\d+(?=/|$)", "", path) for path in paths]
+
+
+def _fitting(reference: int | str, variables: Sequence[Variable]) -> list[Variable]:
+    """Return the variable at a place, or those whose paths end most like this one."""
     if isinstance(reference, int):
-        return variables[reference : reference + 1]
+        return list(variables[reference : reference + 1])
     parts = reference.split("/")
-    paths = [internals.path(variable).split("/") for variable in variables]
+    paths = [path.split("/") for path in _paths(variables)]
     found: list[Variable] = []
     # At least the layer's name must agree, as well as the variable's.
     for size in range(min(len(parts), 2), len(parts) + 1):
         pairs = zip(variables, paths, strict=True)
         found = [v for v, path in pairs if path[-size:] == parts[-size:]] or found
-    if len(found) != 1:
-        warnings.warn(
-            f"{reference!r} was saved as excluded from weight decay, and that fits "
-            f"{len(found)} of the variables to train, which are now excluded. Call "
-            "`exclude_from_weight_decay` again to choose.",
-            stacklevel=2,
-        )
     return found

@@ -14,9 +14,11 @@ import keras
 from keras_clipada._keras import internals, model_link
 from keras_clipada._types import Variable
 
-# For each of the model's weights and, to serve without that model, for each of the
-# optimizer's variables.
-_BY_WEIGHT, _BY_POSITION = "multipliers_by_weight", "multipliers_by_position"
+# For each of the model's weights and, to serve without that model, for each path to
+# which the patterns would now give another factor.
+_BY_WEIGHT, _BY_PATH = "multipliers_by_weight", "multipliers_by_path"
+# Earlier files have this too. It does not say which variables its factors were for.
+_BY_POSITION = "multipliers_by_position"
 
 
 @dataclass
@@ -26,48 +28,60 @@ class RateMultipliers:
     Attributes:
         values: One for each of its variables.
         by_id: Those that a file has given to the weights of its model.
+        by_path: Those that a config has given in place of the patterns'.
     """
 
     values: Sequence[float] = ()
     by_id: dict[int, float] = field(default_factory=dict)
+    by_path: dict[str, float] = field(default_factory=dict)
     is_loaded: bool = False
 
     def resolve(
         self, optimizer: keras.optimizers.Optimizer, variables: Sequence[Variable]
     ) -> None:
         """Set `values`. A pattern without a match is an error, but a file must open."""
-        if self.by_id and all(id(v) in self.by_id for v in variables):
-            self.values = [self.by_id[id(v)] for v in variables]
-        elif len(self.values) != len(variables):
-            _check_patterns(_patterns(optimizer), variables, self.is_loaded)
-            self.values = [_factor(_patterns(optimizer), v) for v in variables]
+        patterns = _patterns(optimizer)
+        if all(self._given(v) is None for v in variables):
+            _check_patterns(patterns, variables, self.is_loaded)
+        self.values = [self._factor(patterns, v) for v in variables]
 
     def save(self, optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
         if not (patterns := _patterns(optimizer)):
             return {}
-        own = map(id, internals.model_variables(optimizer))
-        known = self.by_id | dict(zip(own, self.values, strict=False))
         weights = model_link.weights_in_transit()
+        by_path = self.by_path | {
+            internals.path(v): factor
+            for v in internals.model_variables(optimizer)
+            if (factor := self._factor(patterns, v)) != _first_match(patterns, v)
+        }
         config = {
-            _BY_WEIGHT: [known.get(id(w), _factor(patterns, w)) for w in weights],
-            _BY_POSITION: list(self.values),
+            _BY_WEIGHT: [self._factor(patterns, w) for w in weights],
+            _BY_PATH: list(map(list, by_path.items())),
         }
         return {key: factors for key, factors in config.items() if factors}
 
     @classmethod
     def load(cls, config: dict[str, Any]) -> "RateMultipliers":
         """Take what `save` returned out of `config`."""
+        config.pop(_BY_POSITION, None)
         weights, saved = model_link.weights_in_transit(), config.pop(_BY_WEIGHT, ())
         pairs = zip(map(id, weights), saved, strict=True)
         by_id = dict(pairs) if len(saved) == len(weights) else {}
-        return cls(config.pop(_BY_POSITION, ()), by_id, is_loaded=True)
+        return cls((), by_id, dict(config.pop(_BY_PATH, ())), is_loaded=True)
+
+    def _given(self, variable: Variable) -> float | None:
+        return self.by_id.get(id(variable), self.by_path.get(internals.path(variable)))
+
+    def _factor(self, patterns: Mapping[str, float], variable: Variable) -> float:
+        given = self._given(variable)
+        return _first_match(patterns, variable) if given is None else given
 
 
 def _patterns(optimizer: keras.optimizers.Optimizer) -> Mapping[str, float]:
     return getattr(optimizer, "learning_rate_multipliers", None) or {}
 
 
-def _factor(patterns: Mapping[str, float], variable: Variable) -> float:
+def _first_match(patterns: Mapping[str, float], variable: Variable) -> float:
     """Return the factor of the first pattern in the variable's path."""
     path = internals.path(variable)
     return next((x for pattern, x in patterns.items() if re.search(pattern, path)), 1.0)
