@@ -153,3 +153,30 @@ def test_a_compiled_step_follows_a_weight_decay_that_is_a_variable(kind):
         return values(variables)
 
     assert_close(run(OURS[kind](clipnorm=1)), run(Adam(0.05, clipnorm=1)))
+
+
+@pytest.mark.parametrize(
+    ("inner", "name", "value"),
+    [("SGD", "momentum", 0.5), ("SGD", "nesterov", True), ("RMSprop", "rho", 0.5)],
+)
+def test_any_attribute_of_the_inner_optimizer_is_read_and_written(inner, name, value):
+    plain, inside = (getattr(keras.optimizers, inner)(1.0, momentum=0.9) for _ in "ab")
+    wrapper, ends = Clipped(inside, clip_level=None), []
+    assert getattr(wrapper, name) == getattr(plain, name)
+    for optimizer in (plain, wrapper):
+        x = keras.Variable([0.0])
+        step = stepper(optimizer, [x])
+        step([[1.0]])
+        setattr(optimizer, name, value)
+        step([[-0.2]])
+        ends += values([x])
+    assert_close(ends[1], ends[0])
+    assert wrapper.get_config()["inner_optimizer"]["config"][name] == value
+
+
+def test_an_attribute_that_neither_optimizer_has_is_the_wrapper_s():
+    wrapper = Clipped(Adam())
+    with pytest.raises(AttributeError, match=r"Clipped.*momentum"):
+        _ = wrapper.momentum
+    wrapper.note = "mine"
+    assert not hasattr(wrapper.inner_optimizer, "note")

@@ -15,7 +15,7 @@ _OWN_KEY = "clipping_"
 
 
 class _Inners:
-    """An attribute of the inner optimizer, which is read and written through."""
+    """An attribute that both optimizers have. The inner one's is read and written."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -51,6 +51,17 @@ class WrappingOptimizer(keras.optimizers.Optimizer):
     # Keras' callbacks look for these two, and through one wrapper at most.
     optimizers = _Inners()
     _model_variables_moving_average = _Inners()
+
+    def __getattr__(self, name: str) -> Any:
+        if self._is_inners(name):
+            return getattr(self.inner_optimizer, name)
+        return object.__getattribute__(self, name)  # It raises the usual error.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_inners(name):
+            setattr(self.inner_optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def build(self, variables: Sequence[Any]) -> None:
         """Build the inner optimizer unless it has been, and take on its variables."""
@@ -151,6 +162,13 @@ class WrappingOptimizer(keras.optimizers.Optimizer):
         # Keras saves each optimizer that `dir` leads to, which would be a second copy.
         hidden = ("inner_optimizer", "optimizers")
         return [name for name in super().__dir__() if name not in hidden]
+
+    def _is_inners(self, name: str) -> bool:
+        """Say whether only the inner optimizer has this attribute, as `momentum`."""
+        own = vars(self)
+        if name.startswith("_") or name in own or hasattr(type(self), name):
+            return False
+        return "inner_optimizer" in own and hasattr(own["inner_optimizer"], name)
 
     def _own_variables(self) -> dict[str, Variable]:
         inners = {id(v) for v in self.inner_optimizer.variables}
