@@ -16,7 +16,9 @@ from helpers import (
     problem,
     sgd,
     small_model,
+    stepper,
     train,
+    values,
 )
 from reference import MODES, squared_norms
 
@@ -137,3 +139,70 @@ def test_a_saved_model_keeps_its_relative_level(tmp_path, kind):
 def test_a_wrong_argument_is_named(argument, value):
     with pytest.raises(ValueError, match=f"`{argument}`"):
         RelativeClipLevel(**{argument: value})
+
+
+def attention():
+    layer = keras.layers.MultiHeadAttention(2, 3, use_bias=False)
+    layer.build((1, 5, 4), (1, 5, 4))
+    return layer
+
+
+def on_images(name, *arguments, size=3, channels=4, **options):
+    layer = getattr(keras.layers, name)(*arguments, size, use_bias=False, **options)
+    layer.build((1, *[8] * (2 if "2D" in name else 1), channels))
+    return layer
+
+
+# For each kernel of a layer, the axes over which one neuron or filter extends.
+KERNELS = {
+    "depthwise": (lambda: on_images("DepthwiseConv2D"), [(0, 1)]),
+    "multiplied": (lambda: on_images("DepthwiseConv1D", depth_multiplier=2), [(0,)]),
+    "separable": (lambda: on_images("SeparableConv2D", 5), [(0, 1), (0, 1, 2)]),
+    "transposed": (lambda: on_images("Conv2DTranspose", 5), [(0, 1, 3)]),
+    "one filter": (lambda: on_images("Conv1DTranspose", 1), [(0, 1, 2)]),
+    "large": (lambda: on_images("Conv2DTranspose", 400, channels=400), [(0, 1, 3)]),
+    "attention": (attention, [(0,), (0,), (0,), (0, 1)]),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("level", [0.5, RelativeClipLevel(0.5)], ids=["0.5", "ratio"])
+@pytest.mark.slow(unless=lambda name, level: name == "transposed" and level == 0.5)
+def test_a_loud_filter_leaves_the_others_alone_on_any_axis(name, level):
+    make_layer, axes = KERNELS[name]
+    layer = make_layer()
+    weights = values(layer.weights)
+    gradients = [np.float32(w / 10) for w in weights]
+    expected = []
+    for w, g, within in zip(weights, gradients, axes, strict=True):
+        g.flat[0] = 1e5
+        size, top = (np.sqrt((a * a).sum(within, keepdims=True)) for a in (g, w))
+        top = 0.5 if level == 0.5 else 0.5 * top
+        expected.append(w - g * top / np.maximum(size, top))
+    optimizer = sgd("own", clip_level=level, clip_mode="unit")
+    stepper(optimizer, layer.weights, compiled=True)(gradients)
+    assert_close(values(layer.weights), expected)
+
+
+@once
+@pytest.mark.parametrize("mode", ["coordinate", "factored"])
+def test_adam_clips_such_filters_in_a_model_that_the_collector_hides(mode, monkeypatch):
+    monkeypatch.setattr("gc.get_objects", list)
+    layers = [keras.layers.Conv2DTranspose(5, 3, use_bias=False), keras.layers.Dense(2)]
+    model = keras.Sequential([keras.Input((8, 8, 4)), *layers])
+    options = {"accumulator_mode": mode, "clip_mode": "unit"}
+    model.compile(make("ClipAdam", 0.1, clip_level=1, **options))
+    weights = values(model.weights)
+    _, gradients = problem(3, [w.shape for w in weights])
+    step, clipped = stepper(model.optimizer, model.weights), []
+    for each in gradients:
+        step(each)
+        pairs = zip(each, [(0, 1, 3), 0, 0], strict=True)
+        clipped.append(
+            [
+                g / np.maximum(np.sqrt((g * g).sum(a, keepdims=True)), 1)
+                for g, a in pairs
+            ]
+        )
+    plain = make("ClipAdam", 0.1, clip_level=None, accumulator_mode=mode)
+    assert_close(values(model.weights), train(plain, weights, clipped))

@@ -18,7 +18,7 @@ from keras_clipada._clipping.scaling import (
     Scaling,
     UnitScaling,
 )
-from keras_clipada._types import ClipMode, Gradients, Operand, Tensor, Variable
+from keras_clipada._types import ClipMode, Operand, Tensor, Variable
 
 
 class Unclipped(Clipper):
@@ -50,18 +50,24 @@ class GivenClipper(Clipper):
             scaling = CoordinateScaling(measured, bound)
         else:
             scaling = _by_norm(measured, self.mode, level)
-        return _GivenPlan(scaling, level, clipper=self, values=measured.values)
+        return _GivenPlan(scaling, level, clipper=self, measured=measured)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _GivenPlan(Plan):
     clipper: GivenClipper
-    values: Gradients
+    measured: GradientNorms
 
     def usual_norm(self) -> Tensor:
-        pairs = zip(self.clipper.variables, self.values, strict=True)
-        shapes = [tuple(v.shape) for v, g in pairs if g is not None]
-        return self.level * math.sqrt(units.norm_count(shapes, self.clipper.mode))
+        return self.level * math.sqrt(self._norm_count())
+
+    def _norm_count(self) -> int:
+        mode, values = self.clipper.mode, self.measured.values
+        if mode == "unit":
+            return sum(self.measured.units.sizes(values))
+        pairs = zip(self.clipper.variables, values, strict=True)
+        sizes = [math.prod(v.shape) for v, g in pairs if g is not None]
+        return {"global": 1, "variable": len(sizes), "coordinate": sum(sizes)}[mode]
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,7 @@ class RelativeClipper(Clipper):
             scaling = BoundedScaling(measured, overall, bounds)
             return Plan(scaling, overall)
         if self.mode == "unit":
-            squares = units.join(units.squares(weights))
+            squares = units.join(measured.units.squares(weights))
         else:
             squares = lists.sums_of_squares(weights, dtype)
         if self.mode == "global":

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from keras_clipada._backends import lists, ops
-from keras_clipada._clipping import units
+from keras_clipada._clipping.units import Units, join, sums
 from keras_clipada._types import ClipMode, Gradients, Tensor
 
 # Times this, the squares of 2^31 of the largest finite numbers add up without
@@ -45,7 +45,7 @@ class GradientNorms:
         only_if: For some positions, whether there is a gradient after all. If not, it
             is 0. Only a compiled step needs these, since it cannot pass None instead.
 
-    `by_unit` says that `each_unit` will be read, so that one pass serves it too.
+    With `units`, `each_unit` can be read, and one pass serves it too.
     `shrink` comes from `shrink_factor`. Without it, a norm whose square overflows is
     infinite, so the result is exact only if `has_finite_squares`.
     """
@@ -55,18 +55,18 @@ class GradientNorms:
         given: Gradients,
         dtype: str,
         overwritten: Container[int] = (),
-        by_unit: bool = False,
+        units: Units | None = None,
         shrink: Tensor | None = None,
         only_if: Mapping[int, Tensor] | None = None,
     ) -> None:
         self.only_if = only_if or {}
         self.dtype = dtype
-        self.given = given
+        self.given, self._units = given, units
         self.gradients = [None if i in overwritten else g for i, g in enumerate(given)]
         entries = [None if g is None else ops.split_rows(g)[0] for g in self.gradients]
         self.values = lists.cast(entries, [dtype] * len(entries))
-        if by_unit:
-            self._plain = units.sums(self._unit_squares, dtype)
+        if units:
+            self._plain = sums(self._unit_squares, dtype)
         else:
             self._plain = lists.sums_of_squares(self.values, dtype)
         self.has_finite_squares = ops.isfinite(ops.sum(self._plain))
@@ -78,6 +78,11 @@ class GradientNorms:
     def assume_no_overflow(self) -> bool:
         """Whether the step will be worked out again, if what it assumes is false."""
         return self._shrink is None
+
+    @property
+    def units(self) -> Units:
+        assert self._units is not None
+        return self._units
 
     @property
     def is_finite(self) -> Tensor:
@@ -102,7 +107,7 @@ class GradientNorms:
     @cached_property
     def each_unit(self) -> Norms:
         """The norm of each unit of each variable that has a gradient."""
-        plain = units.join(self._unit_squares)
+        plain = join(self._unit_squares)
         return self._vector(plain, self._after_overflow(plain, self._shrunk_units))
 
     def presence(self) -> Tensor:
@@ -121,11 +126,11 @@ class GradientNorms:
 
     @cached_property
     def _unit_squares(self) -> Gradients:
-        return units.squares(self.values)
+        return self.units.squares(self.values)
 
     def _shrunk_units(self, shrink: Tensor) -> Tensor:
         values = [None if g is None else g * shrink for g in self.values]
-        return units.join(units.squares(values))
+        return join(self.units.squares(values))
 
     def _after_overflow(
         self, plain: Tensor, squares: Callable[[Tensor], Tensor]

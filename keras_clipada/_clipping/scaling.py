@@ -100,21 +100,35 @@ class UnitScaling(_ByNorm):
         return units.sums(self._split(self._squares), self._measured.dtype)
 
     def apply(self, values: Gradients) -> Gradients:
-        clip = self.describe(values)
-        return _times(clip.gradients, self._factors) if clip.factor else clip.gradients
+        values = self._scaled(values)
+        is_needed = ops.needs_multiplying(self.factor)
+        return _times(values, self._factors) if is_needed else values
 
     def describe(self, values: Gradients) -> KernelScaling:
-        if ops.needs_multiplying(self.scale):
-            values = _times(values, self._scales)
-        return KernelScaling(
-            values, self._factors if ops.needs_multiplying(self.factor) else None
-        )
+        values = self._scaled(values)
+        if not ops.needs_multiplying(self.factor):
+            return KernelScaling(values)
+        # A kernel takes factors along the last axis. Any others are applied here.
+        factors = list(self._factors)
+        values = list(values)
+        for index, (g, factor) in enumerate(zip(values, factors, strict=True)):
+            if g is not None and factor is not None and len(factor.shape) > 1:
+                values[index], factors[index] = g * factor, self._one
+        return KernelScaling(values, factors)
+
+    @cached_property
+    def _one(self) -> Tensor:
+        return ops.cast(1.0, self._measured.dtype)
+
+    def _scaled(self, values: Gradients) -> Gradients:
+        is_needed = ops.needs_multiplying(self.scale)
+        return _times(values, self._scales) if is_needed else values
 
     def _split(self, joined: Tensor) -> Gradients:
         values = self._measured.values
-        return (
-            units.split(joined, values) if len(joined.shape) else [joined] * len(values)
-        )
+        if not len(joined.shape):
+            return [joined] * len(values)
+        return self._measured.units.split(joined, values)
 
 
 class CoordinateScaling:

@@ -1,51 +1,64 @@
-"""What one norm covers in each `clip_mode`.
+"""What one norm covers with `clip_mode="unit"`.
 
-A unit is one index of a variable's last axis: a neuron's weights, or a filter. The
-units of all variables are handled as one vector, in build order.
+A unit is a neuron's weights, or a filter. The units of all variables are handled as one
+vector, in build order.
 """
 
 import math
+from collections.abc import Sequence
 
-from keras_clipada._backends import ops
-from keras_clipada._types import ClipMode, Gradients, Shape, Tensor
-
-
-def width(shape: Shape) -> int:
-    """Return the number of units. A vector or a scalar is one."""
-    return shape[-1] if len(shape) > 1 else 1
+from keras_clipada._backends import ops, rows
+from keras_clipada._types import Gradients, Shape, Tensor
 
 
-def norm_count(shapes: list[Shape], mode: ClipMode) -> int:
-    """Return how many norms `mode` takes of variables with these shapes."""
-    if mode == "coordinate":
-        return sum(map(math.prod, shapes))
-    if mode == "unit":
-        return sum(map(width, shapes))
-    return len(shapes) if mode == "variable" else 1
+class Units:
+    """The units of some variables: each index of `axes`, which count from the end.
+
+    A vector or a scalar is one unit.
+    """
+
+    def __init__(self, shapes: Sequence[Shape], axes: Sequence[Sequence[int]]) -> None:
+        # Each has an entry for each unit, and broadcasts against its variable.
+        self._shapes = list(map(_shape_of_units, shapes, axes))
+
+    def sizes(self, values: Gradients) -> list[int]:
+        """Return the number of units of each variable that has a value."""
+        pairs = zip(values, self._shapes, strict=True)
+        return [math.prod(shape) for x, shape in pairs if x is not None]
+
+    def squares(self, values: Gradients) -> Gradients:
+        """Return for each variable the squared norms of its units, as a vector."""
+        pairs = zip(values, self._shapes, strict=True)
+        return [None if x is None else _unit_squares(x, shape) for x, shape in pairs]
+
+    def split(self, joined: Tensor, values: Gradients) -> Gradients:
+        """Undo `join`, in shapes that broadcast against `values`."""
+        parts = iter(ops.split(joined, self.sizes(values)))
+        pairs = zip(values, self._shapes, strict=True)
+        return [None if x is None else _shaped(next(parts), s) for x, s in pairs]
 
 
-def squares(values: Gradients) -> Gradients:
-    """Return for each variable the squared norms of its units."""
-    return [None if x is None else _unit_squares(x) for x in values]
+def _shape_of_units(shape: Shape, axes: Sequence[int]) -> Shape:
+    if len(shape) < 2:
+        return (1,) * len(shape)
+    last_axes = range(min(axes, default=-1), 0)
+    return tuple(shape[axis] if axis in axes else 1 for axis in last_axes)
 
 
-def _unit_squares(x: Tensor) -> Tensor:
-    if width(x.shape) == 1:
+def _unit_squares(x: Tensor, shape: Shape) -> Tensor:
+    if math.prod(shape) == 1:
         return ops.reshape(ops.sum_of_squares(x), (1,))
-    return ops.column_squares(x)
+    within = [axis for axis, size in enumerate(shape) if size == 1]
+    squares = rows.sum(ops.column_squares(x, len(shape)), within)
+    return _shaped(squares, (math.prod(shape),))
+
+
+def _shaped(x: Tensor, shape: Shape) -> Tensor:
+    return x if tuple(x.shape) == shape else ops.reshape(x, shape)
 
 
 def join(parts: Gradients) -> Tensor:
     return ops.concatenate([part for part in parts if part is not None])
-
-
-def split(joined: Tensor, values: Gradients) -> Gradients:
-    """Undo `join`, in shapes that broadcast against `values`."""
-    parts = iter(ops.split(joined, [width(x.shape) for x in values if x is not None]))
-    return [
-        None if x is None else next(parts) if len(x.shape) else next(parts)[0]
-        for x in values
-    ]
 
 
 def sums(parts: Gradients, dtype: str) -> Tensor:

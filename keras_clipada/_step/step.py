@@ -10,6 +10,7 @@ from keras_clipada._clipping.clip_config import ClipConfig
 from keras_clipada._clipping.norms import GradientNorms, shrink_factor
 from keras_clipada._clipping.plans import Clipper, Plan
 from keras_clipada._clipping.rule_traits import RuleTraits
+from keras_clipada._clipping.units import Units
 from keras_clipada._saving.variables import ClipperState
 from keras_clipada._step.outcome import SkipRule
 from keras_clipada._step.parts import StepParts, Updater
@@ -25,6 +26,7 @@ class Step:
         clipper: The one for the constructor's level. `clip_config` may replace it.
         overwritten: The positions of variables whose "gradient" is their next value.
             They are neither measured nor clipped.
+        units: Those of the variables, if the constructor's mode is by unit.
     """
 
     runner: Runner
@@ -35,6 +37,7 @@ class Step:
     skip_rule: SkipRule
     statistics: Statistics
     overwritten: Container[int]
+    units: Units | None
 
     def take(self, batch: Gradients, parts: StepParts) -> None:
         """Take one replica's unscaled gradients, in build order."""
@@ -95,12 +98,11 @@ class Step:
         only_if: Mapping[int, Tensor],
         assume_no_overflow: bool,
     ) -> GradientNorms:
-        dtype, by_unit = self.clipper_state.dtype, self.clip_config.mode == "unit"
+        dtype = self.clipper_state.dtype
+        units = self.units if self.clip_config.mode == "unit" else None
         count = ops.read(self.statistics.counters.updates)
         shrink = None if assume_no_overflow else shrink_factor(count, dtype)
-        return GradientNorms(
-            gradients, dtype, self.overwritten, by_unit, shrink, only_if
-        )
+        return GradientNorms(gradients, dtype, self.overwritten, units, shrink, only_if)
 
     def _remember(self, measured: GradientNorms, plan: Plan) -> None:
         """In a branch, these cost a small model on JAX less than selecting would."""

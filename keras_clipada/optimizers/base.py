@@ -10,7 +10,14 @@ import keras
 from keras_clipada._backends import lists, make_runner, ops
 from keras_clipada._clipping.clip_config import KERAS_CLIPPING, ClipConfig
 from keras_clipada._clipping.clippers import make_clipper
-from keras_clipada._keras import internals, loss_scale, model_internals, model_link
+from keras_clipada._clipping.units import Units
+from keras_clipada._keras import (
+    internals,
+    kernels,
+    loss_scale,
+    model_internals,
+    model_link,
+)
 from keras_clipada._keras.wrapper import WrappingOptimizer
 from keras_clipada._saving import state_tree
 from keras_clipada._saving.config import (
@@ -128,6 +135,7 @@ class ClipadaOptimizer(model_link.LinkedOptimizer):
             overwritten=frozenset(
                 i for i, v in enumerate(known) if internals.is_overwritten(v)
             ),
+            units=self._units() if config.constructor_mode == "unit" else None,
         )
 
     @ops.entry_point
@@ -229,6 +237,11 @@ class ClipadaOptimizer(model_link.LinkedOptimizer):
 
     def _layout(self) -> Layout:
         raise NotImplementedError
+
+    def _units(self) -> Units:
+        variables = internals.model_variables(self)
+        axes = kernels.output_axes(variables, self._model() if self._model else None)
+        return Units([tuple(v.shape) for v in variables], axes)
 
     def _end_build(self) -> None:
         """Add the variables that come after a subclass's."""

@@ -65,8 +65,8 @@ def sum_of_squares(x: Tensor) -> Tensor:
     return jnp.sum(x * x)
 
 
-def column_squares(x: Tensor) -> Tensor:
-    return _whole(jnp.sum(x * x, axis=range(len(x.shape) - 1)))
+def column_squares(x: Tensor, axes: int) -> Tensor:
+    return _whole(jnp.sum(x * x, axis=range(len(x.shape) - axes)))
 
 
 def margin_squares(x: Tensor, scale: Operand, axes: int) -> tuple[Tensor, Tensor]:

@@ -48,8 +48,8 @@ class Backend(Protocol):
 
     # Reductions. Those on rows take the last axis, and the others all entries.
     def argmax(self, x: Tensor, /) -> Tensor: ...
-    def column_squares(self, x: Tensor, /) -> Tensor:
-        """Return the sum of squares for each index of the last axis."""
+    def column_squares(self, x: Tensor, axes: int, /) -> Tensor:
+        """Return the sum of squares for each index of so many last axes."""
 
     def margin_squares(
         self, x: Tensor, scale: Operand, axes: int, /

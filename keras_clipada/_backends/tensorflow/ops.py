@@ -66,8 +66,8 @@ def sum_of_squares(x: Tensor) -> Tensor:
     return 2 * tf.nn.l2_loss(x)
 
 
-def column_squares(x: Tensor) -> Tensor:
-    return tf.reduce_sum(x * x, axis=list(range(len(x.shape) - 1)))
+def column_squares(x: Tensor, axes: int) -> Tensor:
+    return tf.reduce_sum(x * x, axis=list(range(len(x.shape) - axes)))
 
 
 def margin_squares(x: Tensor, scale: Operand, axes: int) -> tuple[Tensor, Tensor]:

@@ -65,11 +65,13 @@ def sum_of_squares(x: Tensor) -> Tensor:
     return total + torch.dot(rest, rest) if len(rest) else total
 
 
-def column_squares(x: Tensor) -> Tensor:
+def column_squares(x: Tensor, axes: int) -> Tensor:
+    if axes == x.ndim:
+        return gathered(x.square())
     if x.numel() <= CPU_PIECE or not x.is_cpu or is_sharded(x):
-        return gathered(x.square().sum(tuple(range(x.ndim - 1))))
-    table = x.reshape(-1, x.shape[-1])
-    first, *rest = table.split(max(CPU_PIECE // table.shape[1], 1))
+        return gathered(x.square().sum(tuple(range(x.ndim - axes))))
+    table = x.flatten(0, -axes - 1)
+    first, *rest = table.split(max(CPU_PIECE // table[0].numel(), 1))
     sums = first.square()
     for piece in rest:
         sums[: len(piece)].addcmul_(piece, piece)
