@@ -19,8 +19,9 @@ from helpers import (
     values,
 )
 
-from keras_clipada import ClipAdam, gradient_outliers
+from keras_clipada import ClipAdam, ClipRows, gradient_noise, gradient_outliers
 from keras_clipada._backends import models
+from keras_clipada._keras import model_internals
 from keras_clipada.diagnostics import _rows
 
 layers = keras.layers
@@ -117,7 +118,8 @@ MIDDLES = {
     "convolution": lambda: [
         layers.Reshape((3, 2, 2)),
         layers.Conv2D(2, 2, activity_regularizer="l2"),
-        layers.BatchNormalization(),
+        # Statistics other than 0 and 1 count as trained, and are used as they are.
+        layers.BatchNormalization(moving_mean_initializer="ones"),
     ],
     "recurrent": lambda: [layers.LSTM(2)],
 }
@@ -211,15 +213,142 @@ def test_a_model_that_is_itself_nan_is_named_as_the_cause():
     report.plot().figure.canvas.draw()
 
 
+def without_call():
+    model = type("StepOnly", (keras.Model,), {})()
+    model.compile("sgd", "mse")
+    return model
+
+
 @pytest.mark.parametrize(
     ("make", "data", "options", "message"),
     [
         (least_squares, (X, Y), {"top": 0}, "`top`"),
         (least_squares, (X[:0], Y[:0]), {}, "at least one row"),
         (least_squares, (X, Y[:9]), {}, "same number of rows"),
+        (least_squares, (X[:2], [[1.0], [1.0, 2.0]]), {}, "`y` must have one shape"),
         (small_model, (X, Y), {}, "compile"),
+        (without_call, (X, Y), {}, "`call` method.* Received: a StepOnly"),
     ],
 )
 def test_bad_input_is_named(make, data, options, message):
     with pytest.raises(ValueError, match=message):
         find(make(), *data, **options)
+
+
+class OneBatch(keras.utils.PyDataset):
+    def __init__(self, *batch):
+        super().__init__()
+        self.batch = batch
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return self.batch
+
+
+def classifier(loss="sparse_categorical_crossentropy", shape=(3,)):
+    model = keras.Sequential([keras.Input(shape), layers.Dense(3, "softmax")])
+    model.compile("sgd", loss)
+    return model
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.slow(unless=lambda bad: math.isnan(bad))
+def test_a_loss_that_is_not_finite_comes_first_although_its_gradient_is(bad):
+    model, y = least_squares(), np.hstack([Y, 0 * Y])
+    model.compile("sgd", lambda y, p: (y[:, 0] - p[:, 0]) ** 2 + y[:, 1])
+    y[9, 1], y[4, 0] = bad, math.nan
+    report = find(model, X, y, top=3)
+    assert (list(report.rows[:2]), report.non_finite) == ([4, 9], 2)
+    assert report.reasons == [
+        "its gradient is not finite",
+        "its loss is not finite",
+        "",
+    ]
+    assert "(its loss is not finite)" in str(report).splitlines()[3]
+
+
+@pytest.mark.parametrize("clip_rows", [None, ClipRows()], ids=["alone", "ClipRows"])
+@pytest.mark.slow(unless=lambda clip_rows: clip_rows is None)
+def test_a_label_that_is_no_class_comes_first_and_changes_no_other_row(clip_rows):
+    model, y = classifier(), np.arange(50) % 3
+    sound = find(model, X, y, top=50)
+    y[[0, 41]] = 3, -1
+    report = find(model, X, y, top=50, clip_rows=clip_rows)
+    assert (list(report.rows[:2]), report.non_finite) == ([0, 41], 2)
+    assert report.reasons == ["its label is not one of the classes"] * 2 + [""] * 48
+    assert_close(report.norms[2:], sound.norms[~np.isin(sound.rows, [0, 41])])
+    assert "call" not in vars(model_internals.compiled_losses(model)[0])
+
+
+@pytest.mark.parametrize("way", ["ignored", "weight of 0"])
+@pytest.mark.slow
+def test_a_label_that_pads_a_sequence_is_no_fault(way):
+    ignored = -100 if way == "ignored" else None
+    loss = keras.losses.SparseCategoricalCrossentropy(ignore_class=ignored)
+    model, x = classifier(loss, (2, 3)), X.reshape(25, 2, 3)
+    y = np.tile([1, -100], (25, 1))
+    y[7, 0] = 3
+    weights = np.ones(y.shape) if ignored else 1.0 * (y != -100)
+    report = find(model, OneBatch(x, y, weights))
+    assert (report.rows[0], report.non_finite) == (7, 1)
+
+
+def test_a_nan_under_binary_cross_entropy_is_found_and_not_raised():
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(1, "sigmoid")])
+    model.compile("sgd", "binary_crossentropy")
+    x, y = X.copy(), 1.0 * (Y > 0)
+    x[2, 1] = math.nan
+    report = find(model, x, y)
+    assert (report.rows[0], report.non_finite) == (2, 1)
+    with pytest.raises(ValueError, match="Look for NaN"):
+        gradient_noise(model, x, y, 8, verbose=False)
+
+
+@pytest.mark.parametrize("batch_size", [1, 32])
+@pytest.mark.slow(unless=lambda batch_size: batch_size == 32)
+@pytest.mark.slow("tensorflow")
+def test_before_training_a_column_in_raw_units_hides_no_wild_feature(batch_size):
+    x, y = small_data(rows=96)
+    x[:, 0] = 50_000 + 10_000 * x[:, 0]
+    x[30, 1], x[60, 2] = 200, math.nan
+    hidden = [layers.BatchNormalization(), layers.Dense(8, "relu"), layers.Dense(1)]
+    model = keras.Sequential([keras.Input((3,)), *hidden])
+    model.compile("sgd", "mse")
+    before = values(model.weights)
+    report = find(model, x, np.tanh(y), batch_size)
+    assert (list(report.rows[:2]), report.non_finite) == ([60, 30], 1)
+    assert_close(values(model.weights), before, 0)
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.slow(unless=lambda batch_size: batch_size == 4)
+@pytest.mark.slow("tensorflow")
+def test_a_stateful_rnn_keeps_its_state_and_starts_each_row_afresh(batch_size):
+    x, y = X[:24, :, None], Y[:24]
+    model, plain = (
+        keras.Sequential(
+            [keras.Input((3, 1), batch_size), layers.SimpleRNN(1, stateful=stateful)]
+        )
+        for stateful in (True, False)
+    )
+    plain.set_weights(model.get_weights())
+    model.compile("sgd", "mse")
+    plain.compile("sgd", "mse")
+    (state,) = model.layers[0].states
+    state.assign(np.full(state.shape, 0.5))
+    assert_close(find(model, x, y).norms, find(plain, x, y).norms)
+    gradient_noise(model, x, y, batch_size, samples=20, verbose=False)
+    assert (state.numpy() == 0.5).all()
+    assert model.layers[0].stateful
+
+
+@once
+def test_targets_can_be_nested_lists_for_one_output_or_for_each():
+    assert_reports(find(least_squares(), X, Y.tolist()), exact_norms(X, Y))
+    inputs = keras.Input((3,))
+    model = keras.Model(inputs, [layers.Dense(1)(inputs), layers.Dense(1)(inputs)])
+    model.compile("sgd", ["mse", "mse"])
+    listed = find(model, X, [Y.tolist(), (-Y[:, 0]).tolist()])
+    assert_close(listed.norms, find(model, X, [Y, -Y]).norms)

@@ -94,6 +94,15 @@ def compiled_losses(model: keras.Model) -> list[keras.losses.Loss]:
     return list({id(entry.loss): entry.loss for entry in entries}.values())
 
 
+def loss_options(loss: keras.losses.Loss) -> dict[str, Any]:
+    """Return the arguments that one of Keras' losses gives to its function."""
+    return loss._fn_kwargs
+
+
+def has_call(model: keras.Model) -> bool:
+    return type(model).call is not keras.Model.call
+
+
 def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
     return [model._loss_tracker, *getattr(model._compile_loss, "metrics", [])]
 

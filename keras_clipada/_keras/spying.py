@@ -74,6 +74,19 @@ def intercepted(
 
 
 @contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give one object another attribute or method, for all threads."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+@contextmanager
 def losses_through(model: keras.Model, spy: Callable[..., Any]) -> Iterator[None]:
     """Have each compiled loss call `spy`, with the loss as a first argument."""
     entries = getattr(model._compile_loss, "_flat_losses", None) or []

@@ -10,8 +10,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_clipada._backends import models, ops
-from keras_clipada._keras import internals, model_internals
+from keras_clipada._backends import models, ops, rows
+from keras_clipada._backends.protocols.models import map_batch
+from keras_clipada._keras import internals, model_internals, spying
 from keras_clipada._types import Tensor
 from keras_clipada.diagnostics._minibatches import Source
 
@@ -29,11 +30,11 @@ def noise_norms(
             _unscaled, models.gradient_function(model), lower_scales(model)
         )
         full: list[Any] = [0.0] * len(model.trainable_variables)
-        rows = 0
+        seen = 0
         for batch in source.everything():
-            rows += batch.size
+            seen += batch.size
             pairs = zip(full, gradient_of(*batch.as_tensors()), strict=True)
-            full = [mean + (g - mean) * (batch.size / rows) for mean, g in pairs]
+            full = [mean + (g - mean) * (batch.size / seen) for mean, g in pairs]
             progress.add(1)
         full_norm = _norm(full)
         norms = []
@@ -67,10 +68,17 @@ def _unscaled(
     return gradients
 
 
-def check_compiled(model: keras.Model) -> None:
+def check_model(model: keras.Model) -> None:
     if not getattr(model, "compiled", False):
         raise ValueError(
             "`model` must be compiled, so that it has a loss: call `compile`."
+        )
+    if not model_internals.has_call(model):
+        raise ValueError(
+            "`model` must have a `call` method, since its gradients come from calling "
+            "it on the rows. Of a model with only a `train_step`, such as a GAN, "
+            "compile and pass one part. "
+            f"Received: a {type(model).__name__}, which has none"
         )
 
 
@@ -78,13 +86,21 @@ def check_compiled(model: keras.Model) -> None:
 def measuring(model: keras.Model, source: Source) -> Iterator[None]:
     """Create the variables of a first call, and afterwards put the state back."""
     x, y, sample_weight = next(source.everything()).as_tensors()
-    with _state_kept(model):
-        model.compute_loss(x, y, model(x, training=False), sample_weight)
-    if not model.trainable_variables:
-        raise ValueError("`model` has no trainable variables, so it has no gradient.")
-    internals.check_real(model.trainable_variables)
-    with _state_kept(model):
-        yield
+    with rows.lenient():
+        if not all(layer.built for layer in model_internals.layers(model)):
+            with keras.StatelessScope():
+                model(x, training=False)
+        with _state_kept(model):
+            # A target that the loss refuses is for the measurement to find.
+            blank = map_batch(keras.ops.zeros_like, y)
+            model.compute_loss(x, blank, model(x, training=False), sample_weight)
+        if not model.trainable_variables:
+            raise ValueError(
+                "`model` has no trainable variables, so it has no gradient."
+            )
+        internals.check_real(model.trainable_variables)
+        with _state_kept(model):
+            yield
 
 
 def _norm(gradients: list[Tensor]) -> float:
@@ -101,8 +117,11 @@ def _norm(gradients: list[Tensor]) -> float:
 def _state_kept(model: keras.Model) -> Iterator[None]:
     variables = model.non_trainable_variables + model.metrics_variables
     before = [np.array(v.numpy()) for v in variables]
-    try:
-        yield
-    finally:
+    with contextlib.ExitStack() as stack:
+        # Rows come in any order and number here, so none has a state to start from.
+        for layer in model_internals.layers(model):
+            if isinstance(layer, keras.layers.RNN) and layer.built:
+                stack.enter_context(spying.replaced(layer, "stateful", False))
         for variable, value in zip(variables, before, strict=True):
-            variable.assign(value)
+            stack.callback(variable.assign, value)
+        yield

@@ -82,14 +82,26 @@ def _narrowed(array: np.ndarray) -> np.ndarray:
     return array.astype(keras.config.floatx()) if array.dtype == "float64" else array
 
 
+def _as_arrays(y: Any, rows: int) -> Any:
+    """Turn lists of numbers into arrays, but not a list with one for each output."""
+    if isinstance(y, dict):
+        return {name: _as_arrays(part, rows) for name, part in y.items()}
+    if not isinstance(y, list | tuple) or not y:
+        return y
+    has_a_row_each = len(y) == rows and all(map(np.isscalar, keras.tree.flatten(y)))
+    if not (has_a_row_each or np.isscalar(y[0])):
+        return type(y)(_as_arrays(part, rows) for part in y)
+    try:
+        return np.asarray(y)
+    except ValueError as error:
+        raise ValueError(f"The rows of `y` must have one shape: {error}") from error
+
+
 class Arrays:
     """Each batch is drawn afresh, with no row twice. None is drawn again."""
 
     def __init__(self, data: Batch, batch_size: int, seed: int) -> None:
-        y = data.y
-        if isinstance(y, list) and y and np.isscalar(y[0]):
-            data = data._replace(y=np.asarray(y))
-        self._data = _map(_to_numpy, data)
+        self._data = _map(_to_numpy, data._replace(y=_as_arrays(data.y, data.size)))
         lengths = {
             len(a) for a in keras.tree.flatten(tuple(self._data)) if a is not None
         }

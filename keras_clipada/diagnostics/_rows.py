@@ -14,19 +14,30 @@ from keras_clipada._screening.batches import as_tensors
 from keras_clipada._screening.probe import Probe
 from keras_clipada._screening.verdict import judge
 from keras_clipada.diagnostics._gradients import lower_scales
+from keras_clipada.diagnostics._labels import has_mark
 from keras_clipada.diagnostics._minibatches import Arrays, Batch, DataSet
 
 # The rows that are worked on together have at most this many entries of gradients.
 _MOST_ENTRIES = 2**22
 SAMPLE_SIZE = 2**16
+# Why a row has no norm. A row's `fault` is a position here.
+FAULTS = (
+    "",
+    "its gradient is not finite",
+    "its label is not one of the classes",
+    "its loss is not finite",
+)
+# A gradient of this norm is reason enough for a loss to overflow, and ranks by itself.
+_HUGE = 1e18
 
 
 class RowNorms(NamedTuple):
-    """Rows, their norms, and the position of the variable with most of each."""
+    """Rows, their norms, the position of the variable with most of each, and faults."""
 
     rows: np.ndarray
     norms: np.ndarray
     positions: np.ndarray
+    faults: np.ndarray
 
 
 def row_norms(model: keras.Model, batches: Iterator[Batch]) -> Iterator[RowNorms]:
@@ -38,29 +49,35 @@ def row_norms(model: keras.Model, batches: Iterator[Batch]) -> Iterator[RowNorms
     is_gradient = [not internals.is_overwritten(v) for v in variables]
     row_squares, scales = models.row_squares(model), lower_scales(model)
 
-    def squares_of(rows: Batch, scale: float = 1.0, factor: float = 1.0) -> np.ndarray:
-        squares = keras.ops.convert_to_numpy(row_squares(tuple(rows), scale, factor))
-        return np.where(is_gradient, squares, 0).astype(float) / (scale * factor) ** 2
+    def table_of(rows: Batch, scale: float = 1.0, factor: float = 1.0) -> np.ndarray:
+        """Return each variable's squared norm, and then the loss, for each row."""
+        table = keras.ops.convert_to_numpy(row_squares(tuple(rows), scale, factor))
+        divisors = [*[(scale * factor) ** 2] * len(variables), scale]
+        return np.where([*is_gradient, True], table, 0).astype(float) / divisors
 
     def without_overflow(rows: Batch) -> np.ndarray:
-        squares = squares_of(rows)
+        table = table_of(rows)
         for scale in scales:
-            if not (is_finite := np.isfinite(squares)).all():
-                squares = np.where(is_finite, squares, squares_of(rows, scale))
-        if (is_over := np.isinf(squares)).any():
-            return np.where(
-                is_over, squares_of(rows, factor=SHRINK["float32"]), squares
-            )
-        return squares
+            if not (is_finite := np.isfinite(table)).all():
+                table = np.where(is_finite, table, table_of(rows, scale))
+        if (is_over := np.isinf(table)).any():
+            return np.where(is_over, table_of(rows, factor=SHRINK["float32"]), table)
+        return table
 
     first = 0
     for batch in batches:
         starts = range(0, batch.size, together)
-        squares = np.concatenate(
+        table = np.concatenate(
             [without_overflow(batch.take(slice(i, i + together))) for i in starts]
         )
+        squares, losses = table[:, :-1], table[:, -1]
+        norms = np.sqrt(squares.sum(axis=1))
+        has_bad_loss = np.isnan(losses) | (np.isinf(losses) & (norms < _HUGE))
+        causes = [~np.isfinite(norms), has_mark(model, losses), has_bad_loss]
+        faults = np.select(causes, list(range(1, len(FAULTS))))
+        norms[np.isfinite(norms) & (faults > 0)] = math.nan
         rows = first + np.arange(batch.size)
-        yield RowNorms(rows, np.sqrt(squares.sum(axis=1)), squares.argmax(axis=1))
+        yield RowNorms(rows, norms, squares.argmax(axis=1), faults)
         first += batch.size
 
 
@@ -84,7 +101,7 @@ class Tally:
     """The `top` worst rows, and a uniform sample of the finite norms."""
 
     def __init__(self, top: int) -> None:
-        self.worst = RowNorms(np.empty(0, int), np.empty(0), np.empty(0, int))
+        self.worst = RowNorms(*(np.empty(0, t) for t in (int, float, int, int)))
         self.finite = self.non_finite = 0
         self._top = top
         self._sample = np.empty(SAMPLE_SIZE)

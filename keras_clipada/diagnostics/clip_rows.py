@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_clipada import _checks
 from keras_clipada._backends import ops
-from keras_clipada._keras import model_link
+from keras_clipada._keras import model_internals, model_link
 from keras_clipada._keras.model_link import Phase
 from keras_clipada._screening.screen import FAILURES, Counts, RowScreen
 from keras_clipada.diagnostics import _row_messages as messages
@@ -145,7 +145,7 @@ class ClipRows(model_link.LinkedCallback):
 
 
 def _check_has_call(model: keras.Model) -> None:
-    if type(model).call is keras.Model.call:
+    if not model_internals.has_call(model):
         raise ValueError(
             "ClipRows judges a row by calling the model on it, so the model needs a "
             "`call` method. For a GAN or another model that has only a `train_step`, "

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_clipada import _checks
 from keras_clipada.diagnostics import plots
-from keras_clipada.diagnostics._gradients import check_compiled, noise_norms
+from keras_clipada.diagnostics._gradients import check_model, noise_norms
 from keras_clipada.diagnostics._minibatches import minibatches
 from keras_clipada.diagnostics.tails import FEWEST_VALUES, TailMetrics, tail_metrics
 
@@ -62,9 +62,10 @@ def gradient_noise(
     """Measure how far minibatch gradients lie from the gradient of all the data.
 
     The model runs in inference mode: dropout is off and batch normalization uses
-    its moving statistics, so the noise is that of sampling alone. Its weights,
-    metrics and optimizer are left as they were. The cost is one pass over the data
-    and `samples` batches; the memory is that of a few gradients.
+    its moving statistics, so the noise is that of sampling alone. A stateful RNN
+    starts each batch from zeros. The model's weights, states, metrics and optimizer
+    are left as they were. The cost is one pass over the data and `samples` batches;
+    the memory is that of a few gradients.
 
     Args:
         model: A compiled model, whose loss is a mean over rows.
@@ -90,7 +91,7 @@ def gradient_noise(
         >>> noise.norms.shape
         (50,)
     """
-    check_compiled(model)
+    check_model(model)
     samples = _checks.integer("samples", samples, FEWEST_VALUES)
     source = minibatches(x, y, batch_size, _checks.integer("seed", seed, 0))
     source.check_noisy()

@@ -12,9 +12,11 @@ import numpy as np
 from keras_clipada import _checks
 from keras_clipada._keras import internals
 from keras_clipada.diagnostics import plots
-from keras_clipada.diagnostics._gradients import check_compiled, measuring
+from keras_clipada.diagnostics._gradients import check_model, measuring
+from keras_clipada.diagnostics._labels import marking_bad_labels
 from keras_clipada.diagnostics._minibatches import DataSet, minibatches
-from keras_clipada.diagnostics._rows import Tally, row_norms, screened_rows
+from keras_clipada.diagnostics._normalization import assign_missing_statistics
+from keras_clipada.diagnostics._rows import FAULTS, Tally, row_norms, screened_rows
 from keras_clipada.diagnostics.clip_rows import ClipRows
 
 _HEADINGS = ("row", "norm", "x typical", "mostly in")
@@ -25,20 +27,24 @@ class OutlierReport:
     """What `gradient_outliers` returns. Print it, display it, or call `plot()`.
 
     Attributes:
-        rows: The positions of the worst rows in one pass over the data: non-finite
-            ones first, then from the largest norm down.
-        norms: The norm of each of those rows' own gradient.
+        rows: The positions of the worst rows in one pass over the data: those with a
+            reason first, then from the largest norm down.
+        norms: The norm of each of those rows' own gradient. It is not finite for a row
+            that has a reason.
+        reasons: For each, "" or what is wrong with it: its gradient is not finite, its
+            loss is not, or its label is not one of the classes.
         variables: For each, the path of the variable with the largest part of it, or
             of the first whose part is NaN.
         typical_norm: The median of all finite norms. Beyond 65,536 rows, it is that
             of a random sample of so many.
-        non_finite: The number of rows whose gradient is not finite, listed or not.
+        non_finite: The number of rows that have a reason, listed or not.
         left_out: With `clip_rows`, the positions of all rows that it would leave out.
         clipped: And of those whose loss it would clip. Without it, both are None.
     """
 
     rows: np.ndarray
     norms: np.ndarray
+    reasons: list[str]
     variables: list[str]
     typical_norm: float
     non_finite: int
@@ -54,8 +60,9 @@ class OutlierReport:
     def _summary(self) -> str:
         if self.non_finite == self._total:
             return (
-                f"None of the {self._total:,} rows has a finite gradient. Look for NaN "
-                "in the model's weights and moving statistics, or in a whole column."
+                f"None of the {self._total:,} rows has a finite loss and gradient. "
+                "Look for NaN in the model's weights and moving statistics, or in a "
+                "whole column, and check that the targets fit the loss."
             )
         return (
             f"Gradients of {self._total:,} rows: the typical norm is "
@@ -75,10 +82,14 @@ class OutlierReport:
     def _table(self) -> list[tuple[str, ...]]:
         with np.errstate(all="ignore"):
             ratios = self.norms / self.typical_norm
-        columns = zip(self.rows, self.norms, ratios, self.variables, strict=True)
+        places = [
+            f"({reason})" if reason in FAULTS[2:] else variable
+            for variable, reason in zip(self.variables, self.reasons, strict=True)
+        ]
+        columns = zip(self.rows, self.norms, ratios, places, strict=True)
         return [
-            (str(row), f"{norm:.3g}", _times(ratio), variable)
-            for row, norm, ratio, variable in columns
+            (str(row), f"{norm:.3g}", _times(ratio), place)
+            for row, norm, ratio, place in columns
         ]
 
     def __repr__(self) -> str:
@@ -123,8 +134,9 @@ def gradient_outliers(
 
     Each row gets its own gradient, as a batch of one. So rows cannot cancel each other,
     and a row is found even if its loss looks ordinary. The model runs in inference
-    mode, and is left as it was. The cost is that of a few epochs, and the memory does
-    not grow with the rows.
+    mode, and is left as it was. A `BatchNormalization` that has not trained yet gets
+    the statistics of up to 1,024 rows, and a stateful RNN starts each row from zeros.
+    The cost is that of a few epochs, and the memory does not grow with the rows.
 
     Args:
         model: A compiled model. Wrong features show best before it is trained, and
@@ -135,7 +147,7 @@ def gradient_outliers(
             set should not shuffle.
         y: The targets, if `x` is arrays.
         batch_size: The most rows to work on at once: 32 for arrays, unless given. It
-            changes the speed and the memory, and not the norms.
+            is a matter of speed and memory.
         top: The number of rows to report.
         clip_rows: A `ClipRows`, to learn which rows it would leave out or clip with the
             model as it is now. It compares the rows of each batch, so give the
@@ -152,7 +164,7 @@ def gradient_outliers(
         >>> gradient_outliers(model, x, y, top=2, verbose=False).rows.tolist()
         [40, 7]
     """
-    check_compiled(model)
+    check_model(model)
     tally = Tally(_checks.integer("top", top, 1))
     if not isinstance(clip_rows, ClipRows | None):
         raise _checks.rejected("clip_rows", "a `ClipRows()` or None", clip_rows)
@@ -165,7 +177,8 @@ def gradient_outliers(
             stacklevel=2,
         )
     progress = keras.utils.Progbar(len(source), verbose=int(verbose), unit_name="batch")
-    with measuring(model, source):
+    with measuring(model, source), marking_bad_labels(model):
+        assign_missing_statistics(model, source)
         for norms in row_norms(model, source.everything()):
             tally.add(norms)
             progress.add(1)
@@ -176,6 +189,7 @@ def gradient_outliers(
     return OutlierReport(
         rows=tally.worst.rows,
         norms=tally.worst.norms,
+        reasons=[FAULTS[fault] for fault in tally.worst.faults],
         variables=[paths[position] for position in tally.worst.positions],
         typical_norm=float(np.median(tally.sample)) if tally.finite else math.nan,
         non_finite=tally.non_finite,

@@ -17,12 +17,14 @@ def _values(*groups: Sequence[keras.Variable]) -> tuple[list[Tensor], ...]:
     return tuple([v.value for v in group] for group in groups)
 
 
-def _pure_gradient(model: keras.Model) -> tuple[Callable[..., list[Tensor]], Any]:
-    """Return (state, batch, scale) -> gradients, and the state."""
+def _pure_gradient(model: keras.Model) -> tuple[Callable[..., Any], Any]:
+    """Return (state, batch, scale) -> the loss and its gradients, and the state."""
 
-    def gradient(state: Any, batch: Any, scale: Tensor) -> list[Tensor]:
-        of_loss = jax.grad(lambda *a: model.compute_loss_and_updates(*a)[0] * scale)
-        return list(map(as_gradient, of_loss(*state, *batch)))
+    def gradient(state: Any, batch: Any, scale: Tensor) -> tuple[Tensor, list[Tensor]]:
+        loss, gradients = jax.value_and_grad(
+            lambda *a: model.compute_loss_and_updates(*a)[0] * scale
+        )(*state, *batch)
+        return loss, list(map(as_gradient, gradients))
 
     state = _values(
         model.trainable_variables,
@@ -35,7 +37,7 @@ def _pure_gradient(model: keras.Model) -> tuple[Callable[..., list[Tensor]], Any
 def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
     gradient, state = _pure_gradient(model)
     compiled = jax.jit(gradient)
-    return lambda *batch, scale=1.0: compiled(state, batch, scale)
+    return lambda *batch, scale=1.0: compiled(state, batch, scale)[1]
 
 
 def compiled(
@@ -57,8 +59,8 @@ def row_squares(model: keras.Model) -> RowSquares:
     @jax.jit
     def of_rows(state: Any, rows: Any, scale: Tensor, factor: Tensor) -> Tensor:
         def of_batch(batch: Any) -> Tensor:
-            gradients = gradient(state, batch, scale)
-            return jnp.stack([sum_of_squares(g * factor) for g in gradients])
+            loss, gradients = gradient(state, batch, scale)
+            return jnp.stack([*(sum_of_squares(g * factor) for g in gradients), loss])
 
         if len(jax.tree.leaves(rows)[0]) == 1:
             return of_batch(rows)[None]

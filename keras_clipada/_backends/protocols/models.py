@@ -8,7 +8,8 @@ import keras
 from keras_clipada._types import Tensor
 
 # Takes `(x, y, sample_weight)` as NumPy arrays, a scale for the loss and a factor for
-# its gradients. Returns a matrix with |factor * g|^2 for each row and each variable.
+# its gradients. Returns a matrix with |factor * g|^2 for each row and each variable,
+# and with the row's scaled loss in one more column.
 RowSquares: TypeAlias = Callable[[tuple[Any, Any, Any], float, float], Any]
 
 

@@ -13,14 +13,16 @@ from keras_clipada._keras import internals
 from keras_clipada._types import Tensor
 
 
-def _gradient(model: keras.Model, batch: Any, scale: Any) -> list[Tensor]:
+def _gradient(
+    model: keras.Model, batch: Any, scale: Any
+) -> tuple[Tensor, list[Tensor]]:
     x, y, sample_weight = batch
     weights = [v.value for v in model.trainable_variables]
     with tf.GradientTape() as tape:
         loss = model.compute_loss(x, y, model(x, training=False), sample_weight)
         loss *= cast(scale, internals.dtype_of(loss))
     gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
-    return [as_gradient(tf.convert_to_tensor(g)) for g in gradients]
+    return loss, [as_gradient(tf.convert_to_tensor(g)) for g in gradients]
 
 
 def _traced(
@@ -41,7 +43,7 @@ def _traced(
 
 
 def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
-    traced = _traced(model, lambda batch, scale: _gradient(model, batch, scale))
+    traced = _traced(model, lambda batch, scale: _gradient(model, batch, scale)[1])
     return lambda *batch, scale=1.0: traced(batch, tf.constant(scale))
 
 
@@ -54,14 +56,14 @@ def compiled(
 def row_squares(model: keras.Model) -> RowSquares:
     def of_rows(rows: Any, scale: tf.Tensor, factor: tf.Tensor) -> Tensor:
         def of_row(row: Tensor) -> Tensor:
-            gradients = _gradient(
+            loss, gradients = _gradient(
                 model, map_batch(lambda a: tf.gather(a, [row]), rows), scale
             )
             squares = [
                 sum_of_squares(g * cast(factor, internals.dtype_of(g)))
                 for g in gradients
             ]
-            return tf.stack([cast(square, dtype) for square in squares])
+            return tf.stack([cast(x, dtype) for x in (*squares, loss)])
 
         # `tf.vectorized_map` is no faster on a CPU, and fails on recurrent layers.
         count = tf.shape(keras.tree.flatten(rows)[0])[0]

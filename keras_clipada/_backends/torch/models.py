@@ -31,16 +31,18 @@ def _loss(model: keras.Model, x: Any, y: Any, sample_weight: Any) -> torch.Tenso
     return model.compute_loss(x, y, model(x, training=False), sample_weight)
 
 
+@torch.enable_grad()
+def _gradient(
+    model: keras.Model, weights: list[Any], batch: Any, scale: float
+) -> tuple[Tensor, list[Tensor]]:
+    loss: Any = _loss(model, *batch) * scale
+    gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+    return loss.detach(), [as_gradient(g) for g in gradients]
+
+
 def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
     weights = [v.value for v in model.trainable_variables]
-
-    @torch.enable_grad()
-    def gradient(*batch: Any, scale: float = 1.0) -> list[Tensor]:
-        loss = _loss(model, *batch) * scale
-        gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
-        return [as_gradient(g) for g in gradients]
-
-    return gradient
+    return lambda *batch, scale=1.0: _gradient(model, weights, batch, scale)[1]
 
 
 def compiled(
@@ -50,7 +52,7 @@ def compiled(
 
 
 def row_squares(model: keras.Model) -> RowSquares:
-    variables, gradient = model.trainable_variables, gradient_function(model)
+    variables = model.trainable_variables
     # A wrapped module reads its own parameters, and not those that `vmap` passes in.
     can_vectorize = not any(
         isinstance(layer, keras.layers.TorchModuleWrapper)
@@ -65,17 +67,20 @@ def row_squares(model: keras.Model) -> RowSquares:
     def together(rows: Any, scale: float, factor: float) -> Tensor:
         weights = [v.value.detach() for v in variables]
         of_rows = torch.vmap(
-            torch.func.grad(loss), (None, map_batch(lambda a: 0, rows), None)
+            torch.func.grad_and_value(loss), (None, map_batch(lambda a: 0, rows), None)
         )
-        gradients = _scaled(
-            of_rows(weights, map_batch(lambda a: a[:, None], rows), scale), factor
+        gradients, losses = of_rows(
+            weights, map_batch(lambda a: a[:, None], rows), scale
         )
-        flat = [g.reshape(len(g), -1) for g in gradients]
-        return torch.stack([torch.linalg.vector_norm(g, dim=1) for g in flat], 1) ** 2
+        flat = [g.reshape(len(g), -1) for g in _scaled(gradients, factor)]
+        squares = [torch.linalg.vector_norm(g, dim=1) ** 2 for g in flat]
+        return torch.stack([*squares, losses], 1)
 
     def alone(rows: Any, row: int, scale: float, factor: float) -> Tensor:
-        gradients = gradient(*map_batch(lambda a: a[row : row + 1], rows), scale=scale)
-        return torch.stack([sum_of_squares(g) for g in _scaled(gradients, factor)])
+        batch = map_batch(lambda a: a[row : row + 1], rows)
+        loss, gradients = _gradient(model, [v.value for v in variables], batch, scale)
+        squares: Any = map(sum_of_squares, _scaled(gradients, factor))
+        return torch.stack([*squares, loss])
 
     def of_rows(rows: Any, scale: float, factor: float) -> Tensor:
         nonlocal can_vectorize
