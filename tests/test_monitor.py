@@ -2,11 +2,12 @@
 
 import collections
 import csv
+import threading
 
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, fit, only_on, several_steps, small_model
+from helpers import BACKEND, fit, only_on, several_steps, skips, small_model
 from known_norms import NORMS, linear_model, run
 
 from keras_clipada import (
@@ -16,6 +17,8 @@ from keras_clipada import (
     NonFiniteGuard,
     QuantileClipLevel,
 )
+from keras_clipada._backends import ops
+from keras_clipada.diagnostics import _backlog
 
 
 def logged(history, epoch=0, prefix=""):
@@ -153,3 +156,80 @@ def test_the_plot_has_every_norm_and_takes_a_name_as_text():
 def test_another_optimizer_is_refused():
     with pytest.raises(ValueError, match="Received: Adam"):
         fit(small_model(keras.optimizers.Adam()), callbacks=[ClipMonitor()])
+
+
+@skips
+@pytest.mark.slow("tensorflow")
+def test_an_epoch_without_an_update_has_no_mean_norm():
+    history = run(linear_model(ClipSGD()), [np.nan] * 3, ClipMonitor())
+    names = "grad_norm", "max_grad_norm", "clip_rate"
+    assert np.isnan([history[name] for name in names]).all()
+    assert history["skipped_steps"] == [3]
+    history = run(linear_model(ClipSGD(skip_above=2)), [5, 9], ClipMonitor())
+    assert history["max_grad_norm"] == pytest.approx([9])
+    assert np.isnan(history["grad_norm"]).all()
+
+
+class LateReader(keras.callbacks.Callback):
+    """Keras ends its batches in other threads, as it does for the progress bar."""
+
+    async_safe = True
+
+    def __init__(self):
+        super().__init__()
+        self.seen = {}
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.seen[batch] = logs["step_grad_norm"]
+
+
+@only_on("jax", "torch")
+@pytest.mark.parametrize("is_read", [False, True])
+def test_the_training_thread_fetches_nothing_within_an_epoch(is_read, monkeypatch):
+    threads, fetch = [], ops.fetch
+
+    def noting(x):
+        threads.append(threading.current_thread())
+        return fetch(x)
+
+    monkeypatch.setattr(ops, "fetch", noting)
+    monitor, reader, norms = ClipMonitor(), LateReader(), np.linspace(9, 0.1, 200)
+    monkeypatch.setattr(_backlog, "_LONGEST_DELAY", 0)
+    run(linear_model(ClipSGD()), norms, monitor, *[reader] * is_read)
+    assert threads[1:-1].count(threading.current_thread()) == 0
+    np.testing.assert_allclose(monitor.trace["norm"], norms, rtol=1e-5)
+    seen = [reader.seen[batch] for batch in sorted(reader.seen)]
+    np.testing.assert_allclose(seen, list(norms) * is_read, rtol=1e-5)
+
+
+def test_batches_that_end_out_of_order_are_done_in_order_and_get_their_own_result():
+    backlog, done = _backlog.Backlog(), []
+    for first in (0, 4, 8):
+        backlog.add(first, lambda first=first: done.append(first) or f"from {first}")
+    assert (backlog.result(7), done) == ("from 4", [0, 4])
+    assert [backlog.result(last) for last in (9, 3, 9)] == ["from 8", "from 0", None]
+
+
+@pytest.mark.slow("tensorflow")
+def test_after_an_interruption_the_trace_has_every_step_and_the_model_is_as_before():
+    def interrupt(batch, logs):
+        if batch == 4:
+            raise KeyboardInterrupt
+
+    model, monitor = linear_model(ClipSGD()), ClipMonitor()
+    stop = keras.callbacks.LambdaCallback(on_train_batch_begin=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run(model, NORMS, monitor, stop)
+    np.testing.assert_allclose(monitor.trace["norm"], NORMS[:4], rtol=1e-5)
+    assert set(run(model, NORMS)) == {"loss"}
+    assert len(monitor.trace["norm"]) == 4
+
+
+@pytest.mark.slow("jax")
+def test_a_train_function_of_the_user_s_stays_in_use():
+    model, calls = linear_model(ClipSGD()), []
+    model.make_train_function()
+    plain = model.train_function
+    model.train_function = lambda *arguments: calls.append(1) or plain(*arguments)
+    assert logged(run(model, NORMS, ClipMonitor())) == [2, 8, 1, 2 / 6, 0]
+    assert len(calls) == len(NORMS)

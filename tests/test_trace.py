@@ -128,15 +128,9 @@ def test_a_first_step_can_be_a_spike_and_a_lasting_rise_is_none():
 
 @once
 def test_a_step_takes_under_40_bytes_and_one_fetch(monkeypatch):
-    optimizer, fetches, fetcher = ClipSGD(), [], ops.fetcher
-
-    def counting(*arguments):
-        fetch = fetcher(*arguments)
-        return lambda: fetches.append(1) or fetch()
-
-    monkeypatch.setattr(ops, "fetcher", counting)
+    optimizer, fetches, fetch = ClipSGD(), [], ops.fetch
     monitor = by_hand(optimizer, [(1, 2)])
-    fetches.clear()
+    monkeypatch.setattr(ops, "fetch", lambda x: fetches.append(1) or fetch(x))
     monkeypatch.setattr(keras.Variable, "numpy", None)
     gradients = [keras.ops.ones((1,))] * 2
     tracemalloc.start()

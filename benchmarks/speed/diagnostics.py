@@ -21,6 +21,15 @@ RNG = np.random.default_rng(0)
 LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
+class Reader(keras.callbacks.Callback):
+    """Asks for each batch's logs as the progress bar does, and prints nothing."""
+
+    async_safe = True
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.logs = logs
+
+
 def dense_net(
     rows: int, normalizes: bool = False
 ) -> tuple[keras.Model, np.ndarray, np.ndarray]:
@@ -42,7 +51,9 @@ def outliers_over_epoch(model: keras.Model, x: Any, y: Any, batch_size: int) -> 
     return f"gradient_outliers takes {search / epoch:.1f} epochs of {epoch:.1f} s"
 
 
-def callback_costs(model: keras.Model, x: Any, y: Any, batch_size: int) -> str:
+def callback_costs(
+    model: keras.Model, x: Any, y: Any, batch_size: int, rounds: int = 41
+) -> str:
     def fit_with(*ours: keras.callbacks.Callback) -> Callable[..., Any]:
         return lambda callbacks: model.fit(
             x, y, batch_size, callbacks=[*ours, *callbacks], verbose=0
@@ -58,11 +69,14 @@ def callback_costs(model: keras.Model, x: Any, y: Any, batch_size: int) -> str:
         "guard": fit_with(NonFiniteGuard()),
         "monitor": fit_with(ClipMonitor()),
     }
-    if model.non_trainable_weights:
+    if not model.non_trainable_weights:
+        fits["read"] = fit_with(Reader())
+        fits["monitor and read"] = fit_with(ClipMonitor(), Reader())
+    else:
         model.train_on_batch(x[:batch_size], y[:batch_size])
         unprotected = another_train_function(model, lambda m: m.train_function)
         fits["unprotected"] = fit_unprotected
-    times = interleaved(fits, 7, epoch_seconds)
+    times = interleaved(fits, rounds, epoch_seconds)
     plain = times.pop("none")
     step = np.median(plain) * batch_size / len(y)
     ratios = [f"{k} {np.median(np.divide(ms, plain)):.3f}" for k, ms in times.items()]
@@ -91,14 +105,14 @@ def resnet() -> str:
     )
     model.compile(ClipAdam(1e-4), LOGITS, metrics=["accuracy"])
     x = RNG.random((rows, *shape), "float32")
-    return callback_costs(model, x, RNG.integers(10, size=rows), 16)
+    return callback_costs(model, x, RNG.integers(10, size=rows), 16, rounds=7)
 
 
 PARTS = {
     "dense": lambda: outliers_over_epoch(*dense_net(100_000), 32),
     "albert": lambda: outliers_over_epoch(*albert_task(512, 16), 16),
-    "callbacks": lambda: callback_costs(*dense_net(32_000), 32),
-    "normalized": lambda: callback_costs(*dense_net(32_000, normalizes=True), 32),
+    "callbacks": lambda: callback_costs(*dense_net(8_000), 32),
+    "normalized": lambda: callback_costs(*dense_net(8_000, normalizes=True), 32),
     "resnet": resnet,
 }
 

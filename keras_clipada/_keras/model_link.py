@@ -51,6 +51,22 @@ class LinkedCallback(keras.callbacks.Callback):
     _others: tuple[keras.callbacks.Callback, ...] = ()
 
 
+class StandInFunction:
+    """Takes the place of a model's `plain` function, for one call."""
+
+    plain: StepFunction
+
+    def step_aside(self) -> None:
+        raise NotImplementedError
+
+
+def has_own_train_function(model: keras.Model) -> bool:
+    """Say whether the user has put something in the place of Keras' own."""
+    function = model.train_function
+    plain = function.plain if isinstance(function, StandInFunction) else function
+    return not str(getattr(plain, "__module__", "")).startswith("keras.")
+
+
 def weights_in_transit() -> list[keras.Variable]:
     """Return the weights of the model that is being saved or loaded, if any.
 
@@ -163,6 +179,13 @@ def _set_model(method: Any, group: Any, model: keras.Model) -> None:
     group.callbacks[:] = linked + others
 
 
+def _begin_training(method: Any, group: Any, /, *args: Any, **kwargs: Any) -> None:
+    function = getattr(group.model, "train_function", None)
+    if isinstance(function, StandInFunction):
+        function.step_aside()  # An earlier `fit` was interrupted before it was called.
+    method(group, *args, **kwargs)
+
+
 def _save_or_load(method: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
     token = _in_transit.set(model)
     try:
@@ -194,5 +217,6 @@ _KERAS_MAKES = {
 }
 _wrap(keras.optimizers.LossScaleOptimizer, "__init__", _make_wrapper)
 _wrap(keras.callbacks.CallbackList, "set_model", _set_model)
+_wrap(keras.callbacks.CallbackList, "on_train_begin", _begin_training)
 _follow_saving(keras.Model)
 keras.Model.__init_subclass__ = classmethod(_init_subclass)

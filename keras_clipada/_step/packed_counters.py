@@ -90,8 +90,6 @@ def is_new_peak(counters: Counters, norm: Tensor) -> Tensor:
     return ops.where(peak > 0, norm > peak, norm >= 0)
 
 
-def take_peak(counters: Counters, fetched: float) -> float:
-    """Return the norm in a fetched `peak_norm`, and let the next one replace it."""
-    if fetched > 0:
-        counters.peak_norm.assign(-fetched)
-    return abs(fetched)
+def taken_peak(peak_norm: Tensor) -> Tensor:
+    """Return the value that lets the next norm replace this one."""
+    return -abs(peak_norm)

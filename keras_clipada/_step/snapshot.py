@@ -3,15 +3,17 @@
 import math
 from typing import NamedTuple
 
+import keras
 import numpy as np
 
-from keras_clipada._backends import ops
-from keras_clipada._step.packed_counters import take_peak, unpack_note
+from keras_clipada._backends import fit, ops
+from keras_clipada._step.packed_counters import taken_peak, unpack_note
 from keras_clipada._step.statistics import Statistics
-from keras_clipada._types import Tensor
+from keras_clipada._types import Tensor, Variable
 
 # A count travels as two digits in this base, each of which float32 holds exactly.
 _BASE = 2**16
+_COUNTS, _NUMBERS = 7, 4
 
 
 class Peak(NamedTuple):
@@ -26,7 +28,7 @@ class Snapshot(NamedTuple):
     """The counts are since the optimizer was made.
 
     Attributes:
-        norm_sum: Since `restart_period`, like the next two.
+        norm_sum: Since the period's start, like the next two.
         longest_skip_run: The most updates in a row that were skipped.
         skip_stamp: Marks the last update skipped for a NaN or an overflow, or is 0.
         stamped_step: The batch that `skip_stamp` marks, if that is a recent one.
@@ -49,46 +51,33 @@ class Snapshot(NamedTuple):
 
 
 class SnapshotReader:
-    """Reads one optimizer's statistics. Make it once: its fetch may be compiled."""
+    """Reads one optimizer's statistics, in a `fit` of this model or in any other loop.
 
-    def __init__(self, statistics: Statistics) -> None:
-        self._statistics, kept = statistics, statistics.counters
-        self._variable_norms = kept.variable_norms
-        counts = [
-            statistics.batch_count,
-            kept.updates,
-            kept.clipped_steps,
-            kept.skipped_steps,
-            kept.skip_note,
-            kept.peak_step,
-            kept.peak_variable,
+    Attributes:
+        tap: Its reading lets the next norm replace the peak. `fetch` waits for the
+            device, and can come at any later time and in any thread.
+    """
+
+    def __init__(self, statistics: Statistics, model: keras.Model | None) -> None:
+        self.statistics = statistics
+        self.tap = fit.make_tap(model, _take, self._variables)
+        self._restart = fit.make_tap(model, _start_period, self._variables)
+
+    def start_period(self) -> Snapshot:
+        """Set what counts within a period to 0, and return a snapshot of that."""
+        return self.fetch(self._restart.take()[0])
+
+    def fetch(self, taken: Tensor) -> Snapshot:
+        vector, end = ops.fetch(taken), 2 * _COUNTS + _NUMBERS
+        numbers = vector[:end].tolist()
+        peak, norm_sum, grad_norm, level = numbers[-_NUMBERS:]
+        note, batches, updates, clipped, skipped, peak_step, position = [
+            int(numbers[i] * _BASE + numbers[_COUNTS + i]) for i in range(_COUNTS)
         ]
-        numbers = [kept.grad_norm, kept.level, kept.norm_sum, kept.peak_norm]
-        vectors = [] if kept.variable_norms is None else [kept.variable_norms]
-        self._fetch = ops.fetcher(_pack, counts, numbers, vectors)
-        self._cuts = np.cumsum([len(counts), len(counts), len(numbers)])
-
-    def is_for(self, statistics: Statistics) -> bool:
-        """Say whether it reads all of `statistics`, which can grow at the build."""
-        norms = statistics.counters.variable_norms
-        return statistics is self._statistics and norms is self._variable_norms
-
-    def restart_period(self) -> None:
-        kept = self._statistics.counters
-        for variable in (kept.skip_note, kept.norm_sum, kept.peak_norm):
-            variable.assign(0)
-
-    def read(self) -> Snapshot:
-        """Fetch the statistics, and let the next norm replace their peak."""
-        high, low, values, variable_norms = np.split(self._fetch(), self._cuts)
-        whole = high.astype("int64") * _BASE + low.astype("int64")
-        batches, updates, clipped, skipped, note, peak_step, position = whole.tolist()
-        grad_norm, level, norm_sum, peak = values.tolist()
         longest_run, stamp, stamped_step = unpack_note(note, batches)
-        peak = take_peak(self._statistics.counters, peak)
         # A fixed level is known exactly, and before the first update. One that was
         # assigned is not in force until the step is compiled again.
-        config = self._statistics.clip_config
+        config = self.statistics.clip_config
         if not config.assigned and isinstance(config.level, float | None):
             level = math.inf if config.level is None else config.level
         return Snapshot(
@@ -102,12 +91,34 @@ class SnapshotReader:
             longest_skip_run=longest_run,
             skip_stamp=stamp,
             stamped_step=stamped_step,
-            peak=Peak(peak, peak_step, position),
-            variable_norms=variable_norms,
+            peak=Peak(abs(peak), peak_step, position),
+            variable_norms=vector[end:],
         )
 
+    def _variables(self) -> list[Variable]:
+        kept = self.statistics.counters
+        return [
+            *(
+                kept.peak_norm,
+                kept.norm_sum,
+                kept.skip_note,
+                kept.grad_norm,
+                kept.level,
+            ),
+            *(self.statistics.batch_count, kept.updates, kept.clipped_steps),
+            *(kept.skipped_steps, kept.peak_step, kept.peak_variable),
+            *([] if kept.variable_norms is None else [kept.variable_norms]),
+        ]
 
-def _pack(counts: list[Tensor], numbers: list[Tensor], vectors: list[Tensor]) -> Tensor:
-    whole = ops.stack(counts)
-    digits = [ops.cast(digit, "float32") for digit in (whole // _BASE, whole % _BASE)]
-    return ops.concatenate([*digits, ops.stack(numbers), *vectors])
+
+def _take(values: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    peak, norm_sum, note, grad_norm, level, *rest = values
+    counts, vectors = ops.stack([note, *rest[: _COUNTS - 1]]), rest[_COUNTS - 1 :]
+    digits = [ops.cast(digit, "float32") for digit in (counts // _BASE, counts % _BASE)]
+    numbers = ops.stack([peak, norm_sum, grad_norm, level])
+    return ops.concatenate([*digits, numbers, *vectors]), [taken_peak(peak)]
+
+
+def _start_period(values: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    zeros = list(map(keras.ops.zeros_like, values[:3]))
+    return _take([*zeros, *values[3:]])[0], zeros

@@ -1,6 +1,6 @@
 """A callback that reports what clipping does during `fit`."""
 
-import warnings
+from functools import partial
 from typing import Any, NamedTuple
 
 import keras
@@ -8,25 +8,16 @@ import numpy as np
 
 from keras_clipada import _checks
 from keras_clipada._clipping.levels import MovingLevel
-from keras_clipada._keras import internals, model_link
-from keras_clipada._step.snapshot import Snapshot, SnapshotReader
+from keras_clipada._keras import model_link
+from keras_clipada._step.snapshot import SnapshotReader
 from keras_clipada._step.statistics import Statistics
+from keras_clipada._types import Tensor
 from keras_clipada.diagnostics import plots
-from keras_clipada.diagnostics._trace import (
-    LocalSpike,
-    Trace,
-    VariableTrace,
-    local_spikes,
-    row_between,
-)
-from keras_clipada.optimizers.base import (
-    ClipadaOptimizer,
-    find_ours,
-    skips_spikes,
-    statistics_of,
-)
-
-_ALARMING_SKIP_RUN = 10
+from keras_clipada.diagnostics._backlog import Backlog
+from keras_clipada.diagnostics._ledger import Ledger, Numbers
+from keras_clipada.diagnostics._lending import Lender
+from keras_clipada.diagnostics._trace import LocalSpike, local_spikes
+from keras_clipada.optimizers.base import ClipadaOptimizer, find_ours, statistics_of
 
 
 class Spike(NamedTuple):
@@ -35,6 +26,11 @@ class Spike(NamedTuple):
     norm: float
     step: int
     variable: str
+
+
+class _Source(NamedTuple):
+    optimizer: ClipadaOptimizer
+    reader: SnapshotReader
 
 
 class ClipMonitor(model_link.LinkedCallback):
@@ -49,21 +45,18 @@ class ClipMonitor(model_link.LinkedCallback):
     - `clip_rate`: the share of updates in which anything was clipped;
     - `skipped_steps`: the number of updates that were skipped.
 
-    After each batch it also logs `step_grad_norm`, that update's own norm, as `trace`
-    has it.
+    A mean or a share is NaN until an update of the epoch has been applied, and the
+    largest norm is NaN until there is one. After each batch it also logs
+    `step_grad_norm`, that update's own norm, as `trace` has it.
 
     The optimizer keeps these, so they cover every update, whatever
-    `steps_per_execution` is. The monitor runs before Keras' callbacks, so `CSVLogger`
-    and `TensorBoard` get them too. It warns after 10 skipped updates in a row.
+    `steps_per_execution` is, and the next step does not wait for them. The monitor runs
+    before Keras' callbacks, so `CSVLogger` and `TensorBoard` get them too. It warns
+    after 10 skipped updates in a row.
 
     Args:
         optimizer: The optimizer to watch, if it is not the model's own.
         prefix: Put before each name in the logs, to tell two monitors apart.
-
-    Attributes:
-        spike: The largest norm that the monitor has seen, as `(norm, step, variable)`,
-            where `variable` is the path of the one with the largest gradient. It is
-            `None` until an update has had a gradient.
 
     Examples:
         >>> import keras, numpy as np
@@ -77,6 +70,9 @@ class ClipMonitor(model_link.LinkedCallback):
         2
     """
 
+    # Keras may then end a batch in another thread, while the next ones run.
+    async_safe = True
+
     def __init__(
         self, optimizer: keras.optimizers.Optimizer | None = None, prefix: str = ""
     ) -> None:
@@ -85,15 +81,21 @@ class ClipMonitor(model_link.LinkedCallback):
             raise _checks.rejected("prefix", "a string", prefix)
         self._chosen = None if optimizer is None else _unwrapped(optimizer)
         self._prefix = prefix
-        self._reader: SnapshotReader | None = None
-        self._at_epoch_start = self._at_last_batch = Snapshot()
-        self._largest_norm = 0.0
-        self._has_warned = False
-        self._names: list[str] = []
-        self._trace = Trace()
-        self._variable_trace = VariableTrace()
+        self._monitored: keras.Model | None = None
+        self._source: _Source | None = None
+        self._ledger, self._backlog = Ledger(), Backlog[Numbers]()
+        self._is_unread = False
         self._level_label = ""
-        self.spike: Spike | None = None
+
+    @property
+    def spike(self) -> Spike | None:
+        """The largest norm that the monitor has seen, as `(norm, step, variable)`.
+
+        `variable` is the path of the one with the largest gradient. This is `None`
+        until an update has had a gradient.
+        """
+        peak = self._caught_up().peak
+        return None if peak is None else Spike(*peak)
 
     @property
     def trace(self) -> dict[str, np.ndarray]:
@@ -109,7 +111,7 @@ class ClipMonitor(model_link.LinkedCallback):
         With `steps_per_execution`, a row stands for one execution: for its last
         non-finite update if it had one, or else for its largest norm.
         """
-        return self._trace.columns()
+        return self._caught_up().trace.columns()
 
     def spikes(self, top: int = 10) -> list[LocalSpike]:
         """Return the steps that stand out most from their neighbours, worst first.
@@ -140,96 +142,82 @@ class ClipMonitor(model_link.LinkedCallback):
         steps from there to the next. Skipped updates are left out, and with
         `steps_per_execution` so are all but each execution's last.
         """
-        steps, norms = self._variable_trace.table()
+        trace = self._caught_up().variable_trace
+        steps, norms = trace.table()
         if not len(steps):
             raise ValueError(
                 "There is nothing to plot: make the optimizer with "
                 "`track_variables=True`, and pass this monitor to `fit`."
             )
-        return plots.variable_norms(steps, norms, self._variable_trace.names, ax)
+        return plots.variable_norms(steps, norms, trace.names, ax)
+
+    def set_model(self, model: keras.Model) -> None:
+        super().set_model(model)
+        self._backlog.catch_up()
+        # On JAX, each reading of `self.model` would copy the state into its variables.
+        self._monitored, self._source = self.model, None
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        statistics = statistics_of(self._optimizer())
-        reader = self._reader_of(statistics)
-        reader.restart_period()
-        self._at_epoch_start = self._at_last_batch = reader.read()
-        self._largest_norm = 0.0
-        self._has_warned = False
-        self._names = []
-        self._level_label = _level_label(statistics)
+        ledger, source = self._caught_up(), self._find_source()
+        ledger.start_epoch(source.reader.start_period())
+        self._backlog = Backlog()
+        self._is_unread = bool(self._others) and not self._are_batch_logs_read()
+        self._level_label = _level_label(source.reader.statistics)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if getattr(self._monitored, "train_function", None):
+            tap = (self._source or self._find_source()).reader.tap
+            receive = partial(self._postpone, batch)
+            Lender.of(self._monitored, "train").follow(tap, self, receive)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._report(logs)
+        if self._is_unread and self._backlog.has_had_jobs:
+            self._backlog.pass_over(batch)
+        else:
+            # A loop of the user's leaves nothing in the backlog.
+            self._log(self._backlog.result(batch) or self._numbers_now(), logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._report(logs)
+        self._log(self._numbers_now(), logs)
 
-    def _optimizer(self) -> ClipadaOptimizer:
-        # On JAX, reading `self.model` is what brings the variables up to date.
-        model = self.model
-        return self._chosen or _unwrapped(getattr(model, "optimizer", None))
+    def _find_source(self) -> _Source:
+        model = self._monitored
+        optimizer = self._chosen or _unwrapped(getattr(model, "optimizer", None))
+        if self._source is None or self._source.optimizer is not optimizer:
+            make = partial(SnapshotReader, statistics_of(optimizer), model)
+            if getattr(model, "train_function", None):
+                # A step that was compiled with a reader serves every later `fit`.
+                make = partial(Lender.of(model, "train").part, optimizer, make)
+            self._source = _Source(optimizer, make())
+        return self._source
 
-    def _reader_of(self, statistics: Statistics) -> SnapshotReader:
-        if self._reader is None or not self._reader.is_for(statistics):
-            self._reader = SnapshotReader(statistics)
-        return self._reader
-
-    def _report(self, logs: dict[str, Any] | None) -> None:
-        optimizer = self._optimizer()
-        # On TensorFlow, the first batch builds the optimizer.
-        self._names = self._names or [
-            internals.path(v) for v in internals.model_variables(optimizer)
+    def _are_batch_logs_read(self) -> bool:
+        base = keras.callbacks.Callback
+        hooks = [(self.on_train_batch_end, ClipMonitor.on_train_batch_end)] + [
+            (getattr(other, name), getattr(base, name))
+            for other in self._others
+            for name in ("on_train_batch_end", "on_batch_end")
         ]
-        now, start = (
-            self._reader_of(statistics_of(optimizer)).read(),
-            self._at_epoch_start,
-        )
-        step_norm = self._remember(self._at_last_batch, now)
-        self._at_last_batch = now
-        updates = max(now.updates - start.updates, 1)
-        skipped = now.skipped_steps - start.skipped_steps
-        numbers = {
-            "grad_norm": now.norm_sum / updates,
-            "max_grad_norm": self._largest_norm,
-            "clip_level": now.level,
-            "clip_rate": (now.clipped_steps - start.clipped_steps) / updates,
-            "skipped_steps": skipped,
-        }
-        if step_norm is not None:
-            numbers["step_grad_norm"] = step_norm
+        return any(getattr(hook, "__func__", None) is not own for hook, own in hooks)
+
+    def _postpone(self, batch: int, reading: Tensor) -> None:
+        self._backlog.add(batch, partial(self._numbers, reading))
+
+    def _caught_up(self) -> Ledger:
+        self._backlog.catch_up()
+        return self._ledger
+
+    def _numbers(self, reading: Tensor) -> Numbers:
+        optimizer, reader = self._source or self._find_source()
+        return self._ledger.add(reader.fetch(reading), optimizer)
+
+    def _numbers_now(self) -> Numbers:
+        self._backlog.catch_up()
+        return self._numbers(self._find_source().reader.tap.take()[0])
+
+    def _log(self, numbers: Numbers, logs: dict[str, Any] | None) -> None:
         if logs is not None:
             logs.update({self._prefix + name: x for name, x in numbers.items()})
-        if skipped:
-            self._warn_of_skips(now.longest_skip_run)
-
-    def _remember(self, then: Snapshot, now: Snapshot) -> float | None:
-        """Add what happened between two readings, and return its norm in `trace`."""
-        names, peak = self._names, now.peak
-        self._largest_norm = max(self._largest_norm, peak.norm)
-        if peak.norm > (self.spike.norm if self.spike else 0):
-            self.spike = Spike(peak.norm, peak.step, names[peak.position])
-        if now.updates > then.updates and len(now.variable_norms):
-            if names != self._variable_trace.names:
-                self._variable_trace = VariableTrace(names)
-            self._variable_trace.append(now.batches - 1, now.variable_norms)
-        row = row_between(then, now, names)
-        if row is None:
-            return None
-        self._trace.append(row)
-        return row.norm
-
-    def _warn_of_skips(self, run: int) -> None:
-        if run >= _ALARMING_SKIP_RUN and not self._has_warned:
-            self._has_warned = True
-            is_on = skips_spikes(self._optimizer())
-            cause = " or a norm over `skip_above` levels" * is_on
-            warnings.warn(
-                f"{run} updates in a row were skipped for a non-finite gradient"
-                f"{cause}, so the model is not learning. Look for NaN in the data, "
-                f"the loss and the weights{', or raise the level' * is_on}.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
 
 
 def _unwrapped(optimizer: Any) -> ClipadaOptimizer:

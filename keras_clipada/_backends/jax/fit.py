@@ -9,6 +9,7 @@ import jax
 import keras
 
 from keras_clipada._backends.jax import ops
+from keras_clipada._backends.jax.taps import JaxTap
 from keras_clipada._backends.protocols.fit import Screen, StateCopies, Step, Watcher
 from keras_clipada._keras import model_internals, model_link, spying
 from keras_clipada._types import Tensor, Variable
@@ -25,6 +26,7 @@ class _Copies(StateCopies):
 
 
 state_copies = _Copies
+make_tap = JaxTap
 
 
 class _Holding(keras.StatelessScope):

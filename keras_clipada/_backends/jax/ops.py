@@ -134,11 +134,8 @@ def read(variable: Variable, rows: Tensor | None = None) -> Tensor:
 read_copy = read
 
 
-def fetcher(
-    pack: Callable[..., Tensor], *groups: Sequence[Variable]
-) -> Callable[[], np.ndarray]:
-    compiled = jax.jit(pack)
-    return lambda: np.asarray(compiled(*([v.value for v in vs] for vs in groups)))
+def fetch(x: Tensor) -> np.ndarray:
+    return np.asarray(x)
 
 
 def assign(variable: Variable, value: Operand) -> None:

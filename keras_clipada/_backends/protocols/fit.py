@@ -2,12 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import keras
 
-from keras_clipada._keras.model_link import Phase, StepFunction
+from keras_clipada._keras import internals, model_internals
+from keras_clipada._keras.model_link import Phase, StepFunction, has_own_train_function
 from keras_clipada._types import Tensor, Variable
+
+# From the values of some variables to a tensor, and new values for the first few.
+Reading: TypeAlias = Callable[[list[Tensor]], tuple[Tensor, list[Tensor]]]
 
 
 class Step(NamedTuple):
@@ -71,6 +77,46 @@ class Watcher(Protocol):
         return logs
 
 
+@dataclass(eq=False)
+class Tap:
+    """Takes a `reading` between two steps, of `fit` on `model` or of any other loop.
+
+    It waits neither for the device nor for another process. So it writes only to this
+    process's copies of the `variables`, to which the optimizer's build may add.
+    """
+
+    model: keras.Model | None
+    reading: Reading
+    variables: Callable[[], Sequence[Variable]]
+
+    def take(self, outputs: Any = None) -> tuple[Tensor, Any]:
+        """Return the reading, and the `outputs` of a train function as they are now."""
+        raise NotImplementedError
+
+    @cached_property
+    def joins_step(self) -> bool:
+        """Whether to make the train function with `joined`, which costs less."""
+        model = self.model
+        return (
+            model is not None
+            and self._can_join(model)
+            and model.steps_per_execution == 1  # Only the last of several may write.
+            and not model_internals.has_own_train_step(model)
+            and not has_own_train_function(model)
+        )
+
+    def joined(self, step: Step) -> Step:
+        """Return a step that leaves the reading in its outputs, for `take`."""
+        raise NotImplementedError
+
+    def _can_join(self, model: keras.Model) -> bool:
+        return False
+
+    @cached_property
+    def _key(self) -> str:
+        return f"reading of {internals.path(self.variables()[0])}"
+
+
 class StateCopies(Protocol):
     """The layers' state from before a step. What no step writes must cost nothing."""
 
@@ -93,6 +139,14 @@ class FitBackend(Protocol):
     """One module a backend has these names."""
 
     def state_copies(self) -> StateCopies: ...
+
+    def make_tap(
+        self,
+        model: keras.Model | None,
+        reading: Reading,
+        variables: Callable[[], Sequence[Variable]],
+        /,
+    ) -> Tap: ...
 
     def plain(self, model: keras.Model, phase: Phase, /) -> Step:
         """Return the step of a model that has Keras' own function for this phase."""

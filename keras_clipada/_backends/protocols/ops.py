@@ -91,10 +91,8 @@ class Backend(Protocol):
     def read_copy(self, variable: Variable, /) -> Tensor:
         """Return the value, which later writes leave as it is."""
 
-    def fetcher(
-        self, pack: Callable[..., Tensor], /, *groups: Sequence[Variable]
-    ) -> Callable[[], np.ndarray]:
-        """Return a function that fetches what `pack` makes of these lists of values."""
+    def fetch(self, x: Tensor, /) -> np.ndarray:
+        """Return its entries, at less cost than Keras' `convert_to_numpy`."""
 
     def assign(self, variable: Variable, value: Operand, /) -> None: ...
     def add(

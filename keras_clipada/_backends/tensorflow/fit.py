@@ -11,6 +11,7 @@ from keras_clipada._backends.protocols.fit import Screen, StateCopies, Step, Wat
 from keras_clipada._backends.tensorflow.branches import is_under_xla, native
 from keras_clipada._backends.tensorflow.ops import assign, read_copy
 from keras_clipada._backends.tensorflow.runner import on_each_device
+from keras_clipada._backends.tensorflow.taps import TensorFlowTap
 from keras_clipada._keras import internals, model_internals, model_link, spying
 from keras_clipada._types import Tensor, Variable
 
@@ -31,6 +32,7 @@ class _Copies(StateCopies):
 
 
 state_copies = _Copies
+make_tap = TensorFlowTap
 
 
 def plain(model: keras.Model, phase: model_link.Phase) -> Step:

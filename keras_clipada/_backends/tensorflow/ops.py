@@ -118,14 +118,8 @@ def read(variable: Variable, rows: Tensor | None = None) -> Tensor:
 read_copy = read
 
 
-def fetcher(
-    pack: Callable[..., Tensor], *groups: Sequence[Variable]
-) -> Callable[[], np.ndarray]:
-    # Reading the variables outside a graph takes ten times as long.
-    graph = tf.function(
-        lambda: pack(*(list(map(read, vs)) for vs in groups)), autograph=False
-    ).get_concrete_function()
-    return lambda: graph().numpy()
+def fetch(x: tf.Tensor) -> np.ndarray:
+    return x.numpy()
 
 
 def assign(variable: Variable, value: Operand) -> None:

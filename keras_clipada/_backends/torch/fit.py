@@ -8,6 +8,7 @@ import torch
 
 from keras_clipada._backends.protocols.fit import Screen, StateCopies, Step, Watcher
 from keras_clipada._backends.torch.ops import peek
+from keras_clipada._backends.torch.taps import TorchTap
 from keras_clipada._keras import internals, model_internals, model_link
 from keras_clipada._types import Tensor, Variable
 
@@ -71,6 +72,7 @@ class _Copies(StateCopies):
 
 
 state_copies = _Copies
+make_tap = TorchTap
 
 
 def plain(model: keras.Model, phase: model_link.Phase) -> Step:

@@ -128,10 +128,8 @@ def read_copy(variable: Variable) -> Tensor:
     return variable.value.detach().clone()
 
 
-def fetcher(
-    pack: Callable[..., torch.Tensor], *groups: Sequence[Variable]
-) -> Callable[[], np.ndarray]:
-    return lambda: pack(*([v.value for v in vs] for vs in groups)).numpy(force=True)
+def fetch(x: torch.Tensor) -> np.ndarray:
+    return x.numpy(force=True)
 
 
 def assign(variable: Variable, value: Operand) -> None:
