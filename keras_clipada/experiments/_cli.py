@@ -32,6 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, ModuleNotFoundError, OSError) as error:
         print(f"keras-clipada: {error}", file=sys.stderr)
         return 2
+    except MemoryError:
+        advice = "Give a smaller size, such as --batch-size or --max-length."
+        print(f"keras-clipada: out of memory. {advice}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         print(
             "\nkeras-clipada: interrupted. Finished results are kept.", file=sys.stderr
@@ -140,7 +144,11 @@ def _add_run_flags(add: Callable[..., Any]) -> None:
         default="hf://albert/albert-base-v2",
         help="a keras-hub ALBERT preset or folder (default: %(default)s)",
     )
-    add("--batch-size", type=_integer(1), help="(default: 16 for cola, 8 for rte)")
+    add(
+        "--batch-size",
+        type=_integer(1, 2**14),
+        help="(default: 16 for cola, 8 for rte)",
+    )
     add("--epochs", type=_integer(1, 100), help="(default: 1)")
     add("--warmup-ratio", type=float, default=0.1, help="(default: %(default)s)")
     add(

@@ -22,6 +22,7 @@ from keras_clipada.experiments.glue import (
     _settings,
     _training,
 )
+from keras_clipada.experiments.glue._batches import Split
 
 
 @pytest.fixture
@@ -257,3 +258,64 @@ def test_eight_devices_give_the_result_of_one(finetune, tmp_path, monkeypatch):
     one = run("one")
     assert [r["environment"]["devices"] for r in (eight, one)] == [8, 1]
     assert eight["curve"][-1] == pytest.approx(one["curve"][-1], abs=1e-4)
+
+
+@once
+def test_the_versions_are_those_of_the_modules(finetune, tmp_path, monkeypatch):
+    monkeypatch.setattr("keras_hub.__version__", "0.99.dev1")
+    assert finetune("cola") == 0
+    run = _results.read(tmp_path / "cola-ClipAdam-seed0.json")
+    assert run.environment["versions"]["keras-hub"] == "0.99.dev1"
+
+
+@once
+@pytest.mark.parametrize("mishap", ["full disk", "folder removed", "broken twin"])
+def test_nothing_after_training_loses_the_run(
+    mishap, finetune, tmp_path, monkeypatch, capsys
+):
+    path, train = tmp_path / "cola-ClipAdam-seed0.json", _training.Trainer.train
+
+    def then_a_mishap(*arguments):
+        result = train(*arguments)
+        if mishap == "full disk":
+            full = mock.Mock(side_effect=OSError(28, "No space left on device"))
+            monkeypatch.setattr(Path, "write_text", full)
+        elif mishap == "folder removed":
+            tmp_path.rmdir()
+        else:
+            path.write_text("{")
+        return result
+
+    monkeypatch.setattr(_training.Trainer, "train", then_a_mishap)
+    assert finetune("cola") == (0 if mishap == "folder removed" else 2)
+    message = capsys.readouterr().err
+    if mishap == "full disk":
+        path.write_bytes(message.splitlines()[-1].encode())
+    elif mishap == "broken twin":
+        path = Path(re.search(r"This run is in (.*)\.$", message)[1])
+    assert _results.read(path).curve[-1]["step"] == 6
+
+
+@once
+def test_a_keras_hub_that_does_not_import_gets_a_remedy(finetune, monkeypatch, capsys):
+    broken = mock.Mock(side_effect=ImportError("cannot import name 'get_keras_mask'"))
+    monkeypatch.setattr(_albert, "require", broken)
+    assert finetune("cola") == 2
+    assert re.search(r"get_keras_mask.*pip install", capsys.readouterr().err)
+
+
+@once
+def test_a_download_that_fails_points_to_the_network(finetune, monkeypatch, capsys):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert finetune("cola", "--preset", "hf://nobody/no-albert") == 2
+    assert "check the network" in capsys.readouterr().err
+
+
+@once
+def test_a_batch_too_large_is_refused_or_explained(finetune, monkeypatch, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        finetune("cola", "--batch-size", str(2**31 - 1))
+    assert "from 1 to 16384" in capsys.readouterr().err
+    monkeypatch.setattr(Split, "batches", mock.Mock(side_effect=MemoryError))
+    assert finetune("cola") == 2
+    assert "--batch-size" in capsys.readouterr().err

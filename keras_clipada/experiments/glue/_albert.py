@@ -1,6 +1,7 @@
 """The pretrained ALBERT of keras-hub (also known as keras-nlp)."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -12,10 +13,30 @@ from keras_clipada.experiments.glue._batches import Split
 from keras_clipada.experiments.glue._data import Examples
 from keras_clipada.experiments.glue._tokens import Tokenizer
 
+_OFFLINE = (
+    "A preset that is not a folder is downloaded, so check the network. On Kaggle, "
+    "turn on Internet in the notebook's settings. To work offline, give --preset a "
+    "folder that holds the model."
+)
+
+
+def keras_hub() -> Any:
+    """Import keras-hub, or say how to get one that works with this Keras."""
+    try:
+        return require("keras_hub")
+    except ModuleNotFoundError:
+        raise
+    except ImportError as error:
+        raise InputError(
+            f"keras-hub does not import with Keras {keras.__version__} ({error}). "
+            "Install versions that go together, from a checkout of keras-clipada: "
+            'pip install ".[experiments]"'
+        ) from error
+
 
 def load_tokenizer(preset: str) -> Tokenizer:
     """Return the tokenizer of a preset or a folder."""
-    models = require("keras_hub").models
+    models = keras_hub().models
     return Tokenizer(_from_preset(models.AlbertTokenizer.from_preset, preset).proto)
 
 
@@ -27,7 +48,7 @@ def tokenize(tokenizer: Tokenizer, examples: Examples, max_length: int) -> Split
 
 def load_classifier(preset: str, max_length: int) -> keras.Model:
     """Return the pretrained encoder under a new two-class head without dropout."""
-    models = require("keras_hub").models
+    models = keras_hub().models
     backbone = _from_preset(models.AlbertBackbone.from_preset, preset)
     if max_length > backbone.max_sequence_length:
         raise InputError(
@@ -43,4 +64,8 @@ def _from_preset(load: Callable[[str], Any], preset: str) -> Any:
     try:
         return load(preset)
     except (OSError, ValueError) as error:
-        raise InputError(f"Could not load ALBERT from {preset!r}: {error}") from error
+        # Without a network, keras-hub only says that the preset lacks a file.
+        advice = "" if Path(preset).exists() else f"\n{_OFFLINE}"
+        raise InputError(
+            f"Could not load ALBERT from {preset!r}: {error}{advice}"
+        ) from error

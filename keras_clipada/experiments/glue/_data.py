@@ -80,7 +80,8 @@ def _download(task: str, split: str) -> Path:
     except Exception as error:  # The Hub's errors share no narrower base class.
         raise InputError(
             f"Could not download {name} from the data set {_HUB_DATASET} "
-            f"({type(error).__name__}). Fetch GLUE another way and pass --data-dir "
+            f"({type(error).__name__}). Check the network: on Kaggle, turn on Internet "
+            "in the notebook's settings. Or fetch GLUE another way and pass --data-dir "
             f"DIR, where DIR/{task}/ holds train.tsv and dev.tsv, or the Hub's Parquet "
             "files."
         ) from error

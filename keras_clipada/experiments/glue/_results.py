@@ -59,20 +59,37 @@ def write_aside(content: dict[str, Any], path: Path) -> Path:
 
 
 def write(run: Run, folder: Path) -> Path:
-    """Write a run, unless another job has. A kill leaves the whole file or none."""
+    """Write a run, unless another job has.
+
+    A kill leaves the whole file or none. After any failure, the message has the run.
+    """
     path = folder / f"{_stem(run.settings)}{run.seed}.json"
-    partial = write_aside({"format_version": FORMAT_VERSION} | asdict(run), path)
+    content = {"format_version": FORMAT_VERSION} | asdict(run)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = write_aside(content, path)
+    except OSError as error:
+        raise InputError(
+            f"Could not write {path} ({error.strerror}). To keep the run, save the "
+            f"next line under that name.\n{json.dumps(content)}"
+        ) from error
+    try:
+        _put_in_place(run, partial, path)
+    except (InputError, OSError) as error:
+        raise InputError(f"{error} This run is in {partial}.") from error
+    return path
+
+
+def _put_in_place(run: Run, partial: Path, path: Path) -> None:
     if not path.exists():
         partial.replace(path)
     elif changes := _changes(read(path).settings, run.settings):
         raise InputError(
-            f"{path} appeared during the run, with other settings ({changes}). This "
-            f"run is in {partial}."
+            f"{path} appeared during the run, with other settings ({changes})."
         )
     else:
         print(f"Another job finished {path} first. Its result is the one that counts.")
         partial.unlink()
-    return path
 
 
 def read(path: Path) -> Run:

@@ -4,12 +4,12 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Collection, Iterator
-from importlib.metadata import version
 from typing import Any
 
 import keras
 import numpy as np
 
+import keras_clipada
 from keras_clipada.experiments.glue import _albert
 from keras_clipada.experiments.glue._batches import Batch, Split, stream
 from keras_clipada.experiments.glue._settings import Settings
@@ -29,6 +29,12 @@ class Trainer:
     def __init__(self, settings: Settings, splits: tuple[Split, Split]) -> None:
         self.settings, self.splits = settings, splits
         self._model: keras.Model | None = None
+        # From the modules, since a nightly build is installed under another name.
+        self._versions = {
+            "keras": keras.__version__,
+            "keras-hub": _albert.keras_hub().__version__,
+            "keras-clipada": keras_clipada.__version__,
+        }
 
     def train(
         self,
@@ -62,11 +68,10 @@ class Trainer:
                 shuffle=False,
                 callbacks=[curve],
             )
-        packages = "keras", "keras-hub", "keras-clipada"
         return curve.points, {
             "backend": keras.backend.backend(),
             "devices": devices,
-            "versions": {package: version(package) for package in packages},
+            "versions": self._versions,
             "seconds": round(time.monotonic() - start),
         }
 
