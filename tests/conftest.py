@@ -72,6 +72,10 @@ def _is_slow(item, *backends, unless=None):
 @pytest.fixture(autouse=True)
 def _fresh_keras():
     keras.utils.set_random_seed(0)
+    if BACKEND == "tensorflow":
+        from keras_clipada._backends.tensorflow.runner import TensorFlowRunner
+
+        TensorFlowRunner.spent_on_xla = 0
     yield
     keras.config.set_dtype_policy("float32")
 

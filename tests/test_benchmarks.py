@@ -121,6 +121,17 @@ def test_the_benchmark_of_what_clip_rows_costs(run):
 
 
 @once
+def test_the_search_benchmark(run):
+    text = run(
+        "speed.search",
+        *("--models", 3),
+        _X=load("speed.search")._X[:64],
+        in_a_fresh_process=lambda function, *arguments: function(*arguments),
+    )
+    assert re.search(rf"monitor \| \d+ \| \d+ \| {NUMBER} {NUMBER} \|", text)
+
+
+@once
 def test_the_memory_benchmark(run):
     def tiny_backbone():
         names = "token_ids", "segment_ids", "padding_mask"

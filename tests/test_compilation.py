@@ -57,6 +57,19 @@ def test_update_step_is_traced_for_xla_as_documented(jit_compile, options, expec
     assert set(TRACES) == {expected}
 
 
+@only_on("tensorflow")
+def test_auto_stops_compiling_new_optimizers_since_no_code_is_freed(monkeypatch):
+    monkeypatch.setattr("keras_clipada._backends.tensorflow.runner._XLA_ALLOWANCE", 50)
+
+    def compiles(optimizer):
+        TRACES.clear()
+        train(optimizer, [[0.0]], [[[1.0]]], compiled=True)
+        return TRACES[0]
+
+    assert [compiles(Watched()) for _ in range(3)] == [True, True, False]
+    assert compiles(Watched(jit_compile=True))
+
+
 def use_apples_gpu(monkeypatch):
     monkeypatch.setattr("platform.system", lambda: "Darwin")
     monkeypatch.setattr("platform.processor", lambda: "arm")

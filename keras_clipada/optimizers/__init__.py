@@ -30,8 +30,9 @@ Args:
         `fit`, it then stays out of the layers' state too.
     track_variables: Whether to keep each variable's norm, in `variable_norms`.
     jit_compile: On TensorFlow, whether XLA compiles the step. `"auto"` compiles it
-        inside a `tf.function`, for at most 500 variables, where XLA can run it. Other
-        backends ignore it.
+        inside a `tf.function`, for at most 500 variables, where XLA can run it, and
+        only for a process's first models: about 30 small ones. Other backends ignore
+        it.
     **kwargs: Keras' options, such as `weight_decay` and `gradient_accumulation_steps`.
         In a class that clips, `clipnorm`, `global_clipnorm` and `clipvalue` are other
         ways to write `clip_level` and `clip_mode`.

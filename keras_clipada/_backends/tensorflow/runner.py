@@ -22,10 +22,16 @@ from keras_clipada._types import (
 # `jit_compile="auto"` leaves larger models to the graph executor, because XLA's
 # compile time grows with the number of variables.
 _MOST_VARIABLES_FOR_XLA = 500
+# TensorFlow never frees what XLA has compiled: some MB and 300 of the 65,530 memory
+# maps that Linux allows, for a small model. So a process that trains many models gets
+# XLA only for the first. A step counts as its variables and so many more.
+_XLA_ALLOWANCE, _COST_OF_ANY_STEP = 1000, 25
 
 
 class TensorFlowRunner(Runner):
     """Keras' and TensorFlow's trackers do not look at the compiled steps held here."""
+
+    spent_on_xla = 0
 
     def __init__(
         self, optimizer: keras.optimizers.Optimizer, jit_compile: JitCompile
@@ -118,6 +124,7 @@ class TensorFlowRunner(Runner):
             # A trace holds one device's variables.
             key = None if anchor is None else anchor.device, compile_key()
             if key not in self._compiled:
+                TensorFlowRunner.spent_on_xla += _COST_OF_ANY_STEP + len(gradients)
                 self._compiled[key] = tf.function(
                     step, jit_compile=True, autograph=False
                 )
@@ -146,6 +153,8 @@ class TensorFlowRunner(Runner):
             return self._jit_compile
         count = len(internals.model_variables(self._optimizer))
         if count > _MOST_VARIABLES_FOR_XLA or tf.executing_eagerly():
+            return False
+        if not self._compiled and TensorFlowRunner.spent_on_xla >= _XLA_ALLOWANCE:
             return False
         can_reach_all = tf.distribute.has_strategy() or self._has_one_device()
         return can_reach_all and global_state.allows_xla()
