@@ -25,6 +25,8 @@ def test_a_monitor_on_one_process_alone_sees_the_whole_batch(tmp_path):
     assert_close(first["norms"], [8, 0.5, 2] * 2)
     assert_close(first["history"]["grad_norm"], [3.5, 3.5])
     assert_close(first["weights"], second["weights"], 0)
+    # Each epoch's clipped norms add up to 2.5.
+    assert_close(first["moved"], [0.01 * 5 * 0.6, 0.01 * 5 * 0.8])
 
 
 def train(rank, port, folder):
@@ -52,12 +54,14 @@ def train(rank, port, folder):
     norms = np.repeat([8, 0.5, 2], 2) * (0.5 + rank)
     x = np.outer(norms, [0.6, 0.8]).astype("float32")
     with keras.distribution.DataParallel(auto_shard_dataset=False).scope():
-        model, monitor = linear_model(ClipSGD()), ClipMonitor()
+        model, monitor = linear_model(ClipSGD(0.01)), ClipMonitor()
+        start = model.get_weights()
         options = {"shuffle": False, "verbose": 0, "callbacks": [monitor] * (rank == 0)}
         history = model.fit(x, x[:, 0], 2, epochs=2, **options).history
-        weights = [w.tolist() for w in model.get_weights()]
+        weights = [w.item() for w in model.get_weights()]
+    moved = [old.item() - new for old, new in zip(start, weights, strict=True)]
     norms = monitor.trace["norm"].tolist()
-    result = {"history": history, "norms": norms, "weights": weights}
+    result = {"history": history, "norms": norms, "weights": weights, "moved": moved}
     (folder / f"{rank}.json").write_text(json.dumps(result))
 
 

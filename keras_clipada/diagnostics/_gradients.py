@@ -86,21 +86,18 @@ def check_model(model: keras.Model) -> None:
 def measuring(model: keras.Model, source: Source) -> Iterator[None]:
     """Create the variables of a first call, and afterwards put the state back."""
     x, y, sample_weight = next(source.everything()).as_tensors()
-    with rows.lenient():
-        if not all(layer.built for layer in model_internals.layers(model)):
-            with keras.StatelessScope():
-                model(x, training=False)
-        with _state_kept(model):
-            # A target that the loss refuses is for the measurement to find.
-            blank = map_batch(keras.ops.zeros_like, y)
-            model.compute_loss(x, blank, model(x, training=False), sample_weight)
-        if not model.trainable_variables:
-            raise ValueError(
-                "`model` has no trainable variables, so it has no gradient."
-            )
-        internals.check_real(model.trainable_variables)
-        with _state_kept(model):
-            yield
+    if not all(layer.built for layer in model_internals.layers(model)):
+        with keras.StatelessScope():
+            model(x, training=False)
+    with _state_kept(model), rows.lenient():
+        # A target that the loss refuses is for the measurement to find.
+        blank = map_batch(keras.ops.zeros_like, y)
+        model.compute_loss(x, blank, model(x, training=False), sample_weight)
+    if not model.trainable_variables:
+        raise ValueError("`model` has no trainable variables, so it has no gradient.")
+    internals.check_real(model.trainable_variables)
+    with _state_kept(model):
+        yield
 
 
 def _norm(gradients: list[Tensor]) -> float:

@@ -9,6 +9,7 @@ import torch
 
 from keras_clipada._backends.protocols.models import RowSquares, map_batch
 from keras_clipada._backends.torch.ops import as_gradient, sum_of_squares
+from keras_clipada._backends.torch.rows import lenient
 from keras_clipada._keras import model_internals
 from keras_clipada._types import Tensor
 
@@ -28,7 +29,9 @@ class _AnyLayout(torch.overrides.TorchFunctionMode):
 
 
 def _loss(model: keras.Model, x: Any, y: Any, sample_weight: Any) -> torch.Tensor:
-    return model.compute_loss(x, y, model(x, training=False), sample_weight)
+    predictions = model(x, training=False)
+    with lenient():
+        return model.compute_loss(x, y, predictions, sample_weight)
 
 
 @torch.enable_grad()
