@@ -2,14 +2,18 @@
 
 import dirty
 import keras
+import numpy as np
 import pytest
 import replicas
 from helpers import assert_close, fit, module_needs
+from known_norms import linear_model
 from spoiled import (
     assert_bad_batches_leave_no_trace,
     assert_state_stays_finite,
     normalized,
 )
+
+from keras_clipada import ClipMonitor, ClipSGD, NonFiniteGuard
 
 jax = module_needs("jax")
 
@@ -90,3 +94,15 @@ def test_with_no_callback_the_statistics_stay_finite():
 )
 def test_clip_rows_finds_a_bad_row_on_any_device(distribution):
     dirty.assert_replicas_equal_one_device(distribution().scope)
+
+
+@pytest.mark.parametrize("steps", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_monitor_traces_the_norm_of_the_whole_batch(steps):
+    x = np.outer(np.repeat([5, 5, 0.5, 0.5], 8) * np.tile([0, 2], 16), [0.6, 0.8])
+    with data_parallel().scope():
+        model, monitor = (
+            linear_model(ClipSGD(), steps_per_execution=steps),
+            ClipMonitor(),
+        )
+        fit(model, (x, x[:, 0]), 8, epochs=2, callbacks=[monitor, NonFiniteGuard()])
+    assert_close(monitor.trace["norm"], np.repeat([5, 0.5] * 2, 2 // steps))

@@ -60,8 +60,8 @@ class SnapshotReader:
 
     def __init__(self, statistics: Statistics, model: keras.Model | None) -> None:
         self.statistics = statistics
-        self.tap = fit.make_tap(model, _take, self._variables)
-        self._restart = fit.make_tap(model, _start_period, self._variables)
+        self.tap = fit.make_tap(model, _take, self._counters)
+        self._restart = fit.make_tap(model, _start_period, self._counters)
 
     def start_period(self) -> Snapshot:
         """Set what counts within a period to 0, and return a snapshot of that."""
@@ -95,7 +95,7 @@ class SnapshotReader:
             variable_norms=vector[end:],
         )
 
-    def _variables(self) -> list[Variable]:
+    def _counters(self) -> list[Variable]:
         kept = self.statistics.counters
         return [
             *(

@@ -53,8 +53,7 @@ class Lender(model_link.StandInFunction):
 
     def lend(self, **parts: Any) -> None:
         """Put a `screen` or a `watcher` into the next call, beside what others lend."""
-        self._loan = self._loan._replace(**parts)
-        self._put(self)
+        self._promise(self._loan._replace(**parts))
 
     def follow(
         self, tap: Tap, owner: Hashable, receive: Callable[[Tensor], None]
@@ -62,7 +61,7 @@ class Lender(model_link.StandInFunction):
         """Have `receive` get the tap's reading, right after the next call."""
         if tap.joins_step and tap not in self._receivers:
             screen, watcher, taps = self._loan
-            self._loan = _Loan(screen, watcher, (*taps, tap))
+            self._promise(_Loan(screen, watcher, (*taps, tap)))
         self._receivers.setdefault(tap, {})[owner] = receive
         self._put(self)
 
@@ -73,14 +72,15 @@ class Lender(model_link.StandInFunction):
     def __call__(self, *arguments: Any) -> Any:
         loan, receivers = self._loan, self._receivers
         self.step_aside()
-        outputs = self._function(loan)(*arguments)
+        outputs = self._functions[loan](*arguments)
         for tap, owners in receivers.items():
             reading, outputs = tap.take(outputs)
             for receive in owners.values():
                 receive(reading)
         return outputs
 
-    def _function(self, loan: _Loan) -> StepFunction:
+    def _promise(self, loan: _Loan) -> None:
+        # Not in the call: by then, JAX's `fit` has taken the values from the variables.
         if loan not in self._functions:
             remake = partial(self._remade, loan)
             self._functions[loan] = (
@@ -88,7 +88,8 @@ class Lender(model_link.StandInFunction):
                 if self._phase == "train"
                 else remake(self._model)
             )
-        return self._functions[loan]
+        self._loan = loan
+        self._put(self)
 
     def _put(self, function: StepFunction) -> None:
         # `setattr` would search it for layers and variables, at every batch.
