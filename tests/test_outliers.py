@@ -247,8 +247,8 @@ class OneBatch(keras.utils.PyDataset):
         return self.batch
 
 
-def classifier(loss="sparse_categorical_crossentropy", shape=(3,)):
-    model = keras.Sequential([keras.Input(shape), layers.Dense(3, "softmax")])
+def classifier(loss="sparse_categorical_crossentropy", shape=(3,), end="softmax"):
+    model = keras.Sequential([keras.Input(shape), layers.Dense(3, end)])
     model.compile("sgd", loss)
     return model
 
@@ -286,8 +286,9 @@ def test_a_label_that_is_no_class_comes_first_and_changes_no_other_row(clip_rows
 @pytest.mark.slow
 def test_a_label_that_pads_a_sequence_is_no_fault(way):
     ignored = -100 if way == "ignored" else None
-    loss = keras.losses.SparseCategoricalCrossentropy(ignore_class=ignored)
-    model, x = classifier(loss, (2, 3)), X.reshape(25, 2, 3)
+    # With probabilities, Keras 3.10's own gradient of an ignored label is NaN.
+    loss = keras.losses.SparseCategoricalCrossentropy(True, ignore_class=ignored)
+    model, x = classifier(loss, (2, 3), None), X.reshape(25, 2, 3)
     y = np.tile([1, -100], (25, 1))
     y[7, 0] = 3
     weights = np.ones(y.shape) if ignored else 1.0 * (y != -100)
