@@ -159,7 +159,7 @@ def test_another_optimizer_is_refused():
 
 
 @skips
-@pytest.mark.slow("tensorflow")
+@pytest.mark.slow
 def test_an_epoch_without_an_update_has_no_mean_norm():
     history = run(linear_model(ClipSGD()), [np.nan] * 3, ClipMonitor())
     names = "grad_norm", "max_grad_norm", "clip_rate"
@@ -210,7 +210,7 @@ def test_batches_that_end_out_of_order_are_done_in_order_and_get_their_own_resul
     assert [backlog.result(last) for last in (9, 3, 9)] == ["from 8", "from 0", None]
 
 
-@pytest.mark.slow("tensorflow")
+@pytest.mark.slow
 def test_after_an_interruption_the_trace_has_every_step_and_the_model_is_as_before():
     def interrupt(batch, logs):
         if batch == 4:

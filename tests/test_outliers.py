@@ -254,7 +254,7 @@ def classifier(loss="sparse_categorical_crossentropy", shape=(3,), end="softmax"
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
-@pytest.mark.slow(unless=lambda bad: math.isnan(bad))
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_comes_first_although_its_gradient_is(bad):
     model, y = least_squares(), np.hstack([Y, 0 * Y])
     model.compile("sgd", lambda y, p: (y[:, 0] - p[:, 0]) ** 2 + y[:, 1])
@@ -296,6 +296,7 @@ def test_a_label_that_pads_a_sequence_is_no_fault(way):
     assert (report.rows[0], report.non_finite) == (7, 1)
 
 
+@pytest.mark.slow
 def test_a_nan_under_binary_cross_entropy_is_found_and_not_raised():
     model = keras.Sequential([keras.Input((3,)), layers.Dense(1, "sigmoid")])
     model.compile("sgd", "binary_crossentropy")
@@ -308,8 +309,7 @@ def test_a_nan_under_binary_cross_entropy_is_found_and_not_raised():
 
 
 @pytest.mark.parametrize("batch_size", [1, 32])
-@pytest.mark.slow(unless=lambda batch_size: batch_size == 32)
-@pytest.mark.slow("tensorflow")
+@pytest.mark.slow
 def test_before_training_a_column_in_raw_units_hides_no_wild_feature(batch_size):
     x, y = small_data(rows=96)
     x[:, 0] = 50_000 + 10_000 * x[:, 0]
@@ -324,8 +324,7 @@ def test_before_training_a_column_in_raw_units_hides_no_wild_feature(batch_size)
 
 
 @pytest.mark.parametrize("batch_size", [1, 4])
-@pytest.mark.slow(unless=lambda batch_size: batch_size == 4)
-@pytest.mark.slow("tensorflow")
+@pytest.mark.slow
 def test_a_stateful_rnn_keeps_its_state_and_starts_each_row_afresh(batch_size):
     x, y = X[:24, :, None], Y[:24]
     model, plain = (
