@@ -96,6 +96,7 @@ def test_the_device_benchmark_runs_tests():
 
 
 @once
+@pytest.mark.slow("torch")
 def test_the_diagnostics_benchmark(run):
     dense_net = load("speed.diagnostics").dense_net
     arguments = "--parts", "dense", "normalized"
@@ -121,6 +122,7 @@ def test_the_benchmark_of_what_clip_rows_costs(run):
 
 
 @once
+@pytest.mark.slow("torch")
 def test_the_search_benchmark(run):
     text = run(
         "speed.search",
@@ -149,6 +151,7 @@ def test_the_memory_benchmark(run):
 
 
 @on_jax
+@pytest.mark.slow
 def test_the_benchmark_of_dirty_rows(run, tmp_path):
     tasks, plot = load("rows.data").TASKS, tmp_path / "plot.png"
     digits = tasks["optdigits"]._replace(epochs=0)
@@ -169,6 +172,7 @@ def test_the_benchmark_of_dirty_rows(run, tmp_path):
 
 
 @on_jax
+@pytest.mark.slow
 def test_the_networks_benchmark(run, tmp_path):
     compare = load("networks.compare")
     name, make = next(iter(compare.HAZARDS.items()))
@@ -211,6 +215,7 @@ def test_the_shocks_benchmark(run):
 
 
 @on_jax
+@pytest.mark.slow
 def test_the_rates_benchmark(run):
     sizes = {"STEPS": 10, "SEEDS": 1, "conv": load("defaults.rates").dense}
     text = run("defaults.rates", "ClipSGD", "--times", 1, **sizes)

@@ -88,7 +88,7 @@ def test_follows_the_rule_with_every_option_on(name, clip_mode, accumulator_mode
 
 @only_on("torch")
 @pytest.mark.parametrize("name", CLASSES)
-@pytest.mark.slow("torch", unless=lambda name: name.startswith("Clip"))
+@pytest.mark.slow("torch", unless=lambda name: name in ("ClipAdam", "ClipRAdaGradD"))
 @pytest.mark.parametrize("mode", MODES)
 def test_fused_kernels_follow_the_rule_on_tensors_that_they_cut_up(name, mode):
     b0 = 0.7 if CLASSES[name][3] else 0.0
@@ -151,9 +151,8 @@ def test_equals_its_keras_peer(ours, peer):
 
 
 @pytest.mark.parametrize("name", CLASSES)
-@pytest.mark.slow(unless=lambda name: name == "ClipRAdaGradD")
+@pytest.mark.slow("jax", "torch", unless=lambda name: name == "ClipRAdaGradD")
 @pytest.mark.slow("tensorflow")
-@pytest.mark.slow("torch", unless=lambda name: name.startswith("Clip"))
 def test_defaults_lower_the_loss_in_fit(name):
     x = np.random.default_rng(0).normal(size=(256, 3)).astype("float32")
     history = fit(small_model(make(name)), (x, x[:, :1]), batch_size=8, epochs=6)

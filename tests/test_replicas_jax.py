@@ -48,7 +48,9 @@ def check(case, distribution):
 @pytest.mark.parametrize("case", replicas.EACH_CASE, ids=str)
 @pytest.mark.parametrize("distribution", [data_parallel, model_parallel])
 @pytest.mark.slow(
-    unless=lambda case, distribution: distribution is model_parallel or "Ada" in case[0]
+    unless=lambda case, distribution: (
+        distribution is model_parallel or "RAda" in case[0]
+    )
 )
 def test_fit_equals_one_device(case, distribution):
     check(case, distribution)

@@ -112,6 +112,7 @@ def test_a_level_can_be_made_outside_the_strategy(strategy, either_path):
 
 
 @each_adam
+@pytest.mark.slow(unless=lambda adam: adam is ClipAdam)
 def test_mirrored_accumulation_equals_one_large_batch(strategy, adam):
     with strategy.scope():
         model = small_model(adam(0.05, gradient_accumulation_steps=2))

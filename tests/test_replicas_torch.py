@@ -128,9 +128,10 @@ def on_two_ranks(job, folder):
     [
         "ddp",
         pytest.param("split_variables", marks=has_dtensor),
-        pytest.param("split_batch", marks=[has_dtensor, pytest.mark.slow("torch")]),
+        pytest.param("split_batch", marks=has_dtensor),
     ],
 )
+@pytest.mark.slow("torch", unless=lambda way: way == "ddp")
 def test_two_processes_equal_one(way, tmp_path):
     for results in on_two_ranks(way, tmp_path):
         for weights, case in zip(results, replicas.CASES, strict=True):

@@ -130,7 +130,7 @@ def test_a_label_of_minus_999_hardly_pulls_though_its_loss_is_ordinary():
     assert abs(values(model.weights)[-1]) < 1e-3
 
 
-@pytest.mark.slow(unless=lambda name: name == "keras")
+@pytest.mark.slow(unless=lambda name: name == "ours")
 @pytest.mark.filterwarnings("ignore:.*That is so many")
 @pytest.mark.parametrize("name", ["keras", "ours", "guarded"])
 def test_a_batch_with_no_good_row_changes_nothing(name, either_path):

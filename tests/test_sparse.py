@@ -89,6 +89,7 @@ def test_every_mode_compiled(clip_mode, accumulator_mode):
     ],
     ids=lambda option: next(iter(option)),
 )
+@pytest.mark.slow(unless=lambda option: "weight_decay" in option)
 def test_with_other_options(option):
     check(lambda: ClipSGD(0.1, **option), compiled=True)
     if "beta_1" not in option:
@@ -107,9 +108,7 @@ def test_with_other_options(option):
         ],
     ],
 )
-@pytest.mark.slow(
-    unless=lambda option: option.get("clip_level") == 0.5 or "skip_above" in option
-)
+@pytest.mark.slow(unless=lambda option: "skip_above" in option)
 def test_with_the_options_for_fine_tuning(option):
     check(lambda: ClipAdaGrad(accumulator_mode="coordinate", **option), compiled=True)
     if "skip_above" not in option:

@@ -35,6 +35,7 @@ def test_each_seed_follows_algorithm_3_alone():
 
 
 @once
+@pytest.mark.slow("torch")
 def test_quadratic_draws_four_figures(tmp_path, capsys):
     assert main(["quadratic", "--steps", "100", "--out", str(tmp_path)]) == 0
     assert sorted(p.name for p in tmp_path.iterdir()) == [
@@ -52,7 +53,7 @@ def test_quadratic_refuses_steps_that_it_cannot_take(steps, cause, capsys):
 DELTAS, BUDGETS = np.array([1e-2, 1e-3]), np.arange(10.0, 3000, 10)
 
 
-@pytest.mark.slow
+@pytest.mark.slow("jax", "tensorflow", "torch")
 def test_a_first_spike_costs_adagrad_the_steps_of_lemma_3():
     c = _counterexample
     needed = c.steps_after_a_first_spike("AdaGrad", DELTAS, BUDGETS)
