@@ -206,12 +206,35 @@ def steps_of(optimizer, model):
 
 
 @once
-@pytest.mark.parametrize("older", [{}, {"multipliers_by_position": [0.0, 1.0]}])
-def test_in_the_config_of_a_built_optimizer_the_patterns_decide(older):
+def test_in_the_config_of_a_built_optimizer_the_patterns_decide():
     built = ClipSGD(1.0, clip_level=None, learning_rate_multipliers={"stem/": 0})
     assert_close(steps_of(built, chain(dense("stem"), dense("head"))), [0, 1])
-    again = ClipSGD.from_config(built.get_config() | older)
+    again = ClipSGD.from_config(built.get_config())
     assert_close(steps_of(again, chain(dense("adapter"), dense("stem"))), [1, 0])
+
+
+@once
+@pytest.mark.parametrize(
+    ("names", "warning", "expected"),
+    [
+        (["dense_2", "dense_3"], "other numbers", [0.25, 1]),
+        (["dense_1", "dense_2"], "other numbers", [0.25, 1]),
+        (["stem", "head"], "no match", [1, 1]),
+        (["dense_2", "dense_3", "dense_4"], "no match", [1, 1, 1]),
+    ],
+)
+def test_a_config_goes_by_position_only_for_layers_numbered_anew(
+    names, warning, expected
+):
+    model = chain(dense("dense"), dense("dense_1"))
+    multipliers = layerwise_decay(model.layers, 0.25)
+    built = ClipSGD(1.0, clip_level=None, learning_rate_multipliers=multipliers)
+    built.build(model.trainable_variables)
+    # A config that is read and written before its build loses nothing.
+    unbuilt = ClipSGD.from_config(built.get_config())
+    again = ClipSGD.from_config(unbuilt.get_config())
+    with pytest.warns(UserWarning, match=warning):
+        assert_close(steps_of(again, chain(*map(dense, names))), expected)
 
 
 @keras.saving.register_keras_serializable("tests")

@@ -12,7 +12,6 @@ and `Clipped` a list with one for each group:
                 its variables, and the places of the excluded ones
 """
 
-import re
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +20,7 @@ from typing import Any
 import keras
 
 from keras_clipada._keras import internals, model_link
+from keras_clipada._saving.paths import unnumbered
 from keras_clipada._types import Variable
 
 EXCLUSIONS_KEY = "exclude_from_weight_decay"
@@ -117,7 +117,7 @@ def _find_all(
     fits = [_fitting(reference, variables) for reference in saved]
     is_clear = all(len(found) == 1 for found in fits)
     paths = _paths(variables)
-    if among and not is_clear and _unnumbered(paths) == _unnumbered(among["paths"]):
+    if among and not is_clear and _are_alike(paths, among["paths"]):
         found = [variables[place] for place in among["places"]]
         if paths != among["paths"]:
             warnings.warn(
@@ -138,8 +138,8 @@ def _find_all(
     return [variable for found in fits for variable in found]
 
 
-def _unnumbered(paths: list[str]) -> list[str]:
-    return [re.sub(r"_\d+(?=/|$)", "", path) for path in paths]
+def _are_alike(paths: list[str], others: list[str]) -> bool:
+    return list(map(unnumbered, paths)) == list(map(unnumbered, others))
 
 
 def _fitting(reference: int | str, variables: Sequence[Variable]) -> list[Variable]:

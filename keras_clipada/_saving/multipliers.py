@@ -5,19 +5,20 @@ The factors are saved beside the patterns, since loading a model can change its 
 
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 
 from keras_clipada._keras import internals, model_link
+from keras_clipada._saving.paths import unnumbered
 from keras_clipada._types import Variable
 
 # For each of the model's weights and, to serve without that model, for each path to
 # which the patterns would now give another factor.
 _BY_WEIGHT, _BY_PATH = "multipliers_by_weight", "multipliers_by_path"
-# Earlier files have this too. It does not say which variables its factors were for.
+# For each of the optimizer's variables, in case their layers have been numbered anew.
 _BY_POSITION = "multipliers_by_position"
 
 
@@ -26,7 +27,7 @@ class RateMultipliers:
     """An optimizer's factors.
 
     Attributes:
-        values: One for each of its variables.
+        values: One for each of its variables. Until the build, those of a config.
         by_id: Those that a file has given to the weights of its model.
         by_path: Those that a config has given in place of the patterns'.
     """
@@ -41,8 +42,19 @@ class RateMultipliers:
     ) -> None:
         """Set `values`. A pattern without a match is an error, but a file must open."""
         patterns = _patterns(optimizer)
+        paths = list(map(internals.path, variables))
         if all(self._given(v) is None for v in variables):
-            _check_patterns(patterns, variables, self.is_loaded)
+            if len(self.values) == len(paths) and _are_renumbered(patterns, paths):
+                self.by_path |= zip(paths, self.values, strict=True)
+                warnings.warn(
+                    "The layers to train have other numbers than the saved "
+                    f"`learning_rate_multipliers`, {list(patterns)}. Each variable "
+                    "gets the factor of the one that was in its place. To match by "
+                    "path, name the layers.",
+                    stacklevel=2,
+                )
+            else:
+                _check_patterns(patterns, paths, self.is_loaded)
         self.values = [self._factor(patterns, v) for v in variables]
 
     def save(self, optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
@@ -57,17 +69,18 @@ class RateMultipliers:
         config = {
             _BY_WEIGHT: [self._factor(patterns, w) for w in weights],
             _BY_PATH: list(map(list, by_path.items())),
+            _BY_POSITION: list(self.values),
         }
         return {key: factors for key, factors in config.items() if factors}
 
     @classmethod
     def load(cls, config: dict[str, Any]) -> "RateMultipliers":
         """Take what `save` returned out of `config`."""
-        config.pop(_BY_POSITION, None)
         weights, saved = model_link.weights_in_transit(), config.pop(_BY_WEIGHT, ())
         pairs = zip(map(id, weights), saved, strict=True)
         by_id = dict(pairs) if len(saved) == len(weights) else {}
-        return cls((), by_id, dict(config.pop(_BY_PATH, ())), is_loaded=True)
+        by_path = dict(config.pop(_BY_PATH, ()))
+        return cls(config.pop(_BY_POSITION, ()), by_id, by_path, is_loaded=True)
 
     def _given(self, variable: Variable) -> float | None:
         return self.by_id.get(id(variable), self.by_path.get(internals.path(variable)))
@@ -87,12 +100,19 @@ def _first_match(patterns: Mapping[str, float], variable: Variable) -> float:
     return next((x for pattern, x in patterns.items() if re.search(pattern, path)), 1.0)
 
 
-def _check_patterns(
-    patterns: Mapping[str, float], variables: Sequence[Variable], only_warn: bool
-) -> None:
-    paths = [internals.path(variable) for variable in variables]
-    unmatched = [p for p in patterns if not any(map(re.compile(p).search, paths))]
-    if not unmatched:
+def _unmatched(patterns: Iterable[str], paths: list[str]) -> list[str]:
+    return [p for p in patterns if not any(map(re.compile(p).search, paths))]
+
+
+def _are_renumbered(patterns: Iterable[str], paths: list[str]) -> bool:
+    """Return whether a pattern has no match, and only the layers' numbers are why."""
+    return bool(_unmatched(patterns, paths)) and not _unmatched(
+        map(unnumbered, patterns), list(map(unnumbered, paths))
+    )
+
+
+def _check_patterns(patterns: Iterable[str], paths: list[str], only_warn: bool) -> None:
+    if not (unmatched := _unmatched(patterns, paths)):
         return
     examples = ", ".join(dict.fromkeys(map(repr, paths[:2] + paths[-2:])))
     message = (

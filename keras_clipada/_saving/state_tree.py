@@ -5,12 +5,13 @@ silence. But Keras numbers each new optimizer of a process, and before 3.16 it l
 `Sequential` model without the model's name in its paths.
 """
 
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import keras
+
+from keras_clipada._saving.paths import unnumbered
 
 _Flat: TypeAlias = dict[str, Any]
 _WEIGHTS = ("trainable_variables", "non_trainable_variables")
@@ -40,7 +41,7 @@ def _weight_paths(saved: _Flat, variables: Sequence[keras.Variable]) -> dict[str
     paths = {}
     for path in sorted(saved.keys() - {v.path for v in variables}):
         fits = [p for p in free if path.endswith(f"/{p}") or p.endswith(f"/{path}")]
-        twins = [p for p in free if _unnumbered(p) == _unnumbered(path)]
+        twins = [p for p in free if unnumbered(p) == unnumbered(path)]
         if len(fits) == 1:
             paths[path] = free.pop(fits[0]).path
         elif fits or twins:
@@ -85,16 +86,12 @@ def _role(path: str, starts: dict[str, str]) -> str:
     """Return the optimizer's name without its number, and the variable's name."""
     *_, owner, name = f"/{path}".split("/")
     old = max(filter(name.startswith, starts), key=len, default="")
-    return f"{_unnumbered(owner)}/{starts.get(old, '')}{name.removeprefix(old)}"
+    return f"{unnumbered(owner)}/{starts.get(old, '')}{name.removeprefix(old)}"
 
 
 def _by_number(path: str) -> tuple[int, str]:
     """Put two optimizers of one class in the order in which they were made."""
     return len(path), path
-
-
-def _unnumbered(path: str) -> str:
-    return re.sub(r"_\d+(?=/|$)", "", path)
 
 
 def _flat(tree: Mapping[str, Any]) -> _Flat:
