@@ -79,8 +79,8 @@ def test_dicts_and_several_outputs():
         }
         both = layers.Concatenate()([inputs["a"], layers.Embedding(9, 2)(inputs["id"])])
         outputs = {
-            "size": layers.Dense(1)(both),
-            "kind": layers.Dense(3, "softmax")(both),
+            "size": layers.Dense(1, name="size")(both),
+            "kind": layers.Dense(3, "softmax", name="kind")(both),
         }
         losses = {"size": "mse", "kind": "sparse_categorical_crossentropy"}
         options = {
@@ -291,12 +291,19 @@ def test_a_step_that_ignores_its_compiled_loss_is_refused():
         fit_rows(compiled(Ignoring()), *table())
 
 
-def test_a_part_without_rows_is_refused():
+@pytest.mark.parametrize("sizes", [[3], [3, 4]], ids=["known", "varying"])
+def test_a_part_without_rows_is_refused(sizes):
     class Graph(Subclassed):
         def call(self, x):
             return super().call(x[0])
 
     x, y = table()
-    batches = (((x, np.ones((3, 3), "float32")), y) for _ in range(9))
-    with pytest.raises(ValueError, match="rows on their first axis"):
+    batches = (((x, np.ones((size, 3), "float32")), y) for size in sizes * 9)
+    errors = [ValueError]
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        # A size that the trace does not know is checked when the graph runs.
+        errors.append(tf.errors.InvalidArgumentError)
+    with pytest.raises(tuple(errors), match="rows on their first axis"):
         fit_rows(compiled(Graph()), batches, batch=None, steps_per_epoch=1)

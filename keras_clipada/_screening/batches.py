@@ -22,12 +22,13 @@ def as_tensors(batch: Any) -> tuple[Any, Count]:
             f"array or a tensor. Pad ragged rows. Received: {', '.join(sorted(others))}"
         )
     shapes = [tuple(x.shape) for x in parts]
+    refusal = (
+        "ClipRows swaps rows within a batch, so all parts of a batch must have the "
+        f"rows on their first axis. Received: shapes {shapes}"
+    )
     if () in shapes or len({shape[0] for shape in shapes} - {None}) > 1:
-        raise ValueError(
-            "ClipRows swaps rows within a batch, so all parts of a batch must have the "
-            f"rows on their first axis. Received: shapes {shapes}"
-        )
-    return batch, rows.count(parts[0])
+        raise ValueError(refusal)
+    return batch, rows.shared_count(parts, refusal)
 
 
 def numbers(nest: Any, *kinds: str) -> list[Tensor]:

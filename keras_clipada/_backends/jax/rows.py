@@ -30,6 +30,10 @@ def is_tensor(x: Any) -> bool:
     return isinstance(x, jax.Array)
 
 
+def shared_count(parts: list[Tensor], refusal: str) -> Count:
+    return count(parts[0])
+
+
 def positions(count: Count) -> Tensor:
     return jnp.arange(count, dtype="int32")
 

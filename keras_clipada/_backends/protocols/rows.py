@@ -18,6 +18,9 @@ class RowBackend(Protocol):
 
     def is_tensor(self, x: Any, /) -> bool: ...
     def count(self, x: Tensor, /) -> Count: ...
+    def shared_count(self, parts: list[Tensor], refusal: str, /) -> Count:
+        """Counts that the trace does not know are compared when the step runs."""
+
     def positions(self, count: Count, /) -> Tensor:
         """Return 0, 1, 2 and so on, as int32."""
 

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_clipada._backends.protocols.rows import Count
+from keras_clipada._backends.tensorflow.branches import is_under_xla
 from keras_clipada._types import Tensor
 
 lenient = nullcontext
@@ -29,6 +30,16 @@ def is_tensor(x: Any) -> bool:
 
 def count(x: Any) -> Count:
     return tf.shape(x)[0] if x.shape[0] is None else x.shape[0]
+
+
+def shared_count(parts: list[Tensor], refusal: str) -> Count:
+    first, *others = counts = list(map(count, parts))
+    # XLA drops an assertion, with a warning.
+    if all(isinstance(each, int) for each in counts) or not others or is_under_xla():
+        return first
+    check = tf.debugging.assert_equal(tf.stack(others), first, refusal)
+    with tf.control_dependencies([check]):
+        return tf.identity(first)
 
 
 def fitted(vector: Any, wanted: Count, otherwise: int = 0) -> Tensor:

@@ -46,6 +46,10 @@ def dense(x: Any) -> Any:
     return keras.ops.convert_to_tensor(x.to_dense(), x.dtype)
 
 
+def shared_count(parts: list[Tensor], refusal: str) -> Count:
+    return count(parts[0])
+
+
 def positions(count: Count) -> Tensor:
     return keras.ops.arange(count, dtype="int32")
 
