@@ -12,7 +12,10 @@ import pytest
 @pytest.mark.skipif(os.environ.get("KERAS_BACKEND") != "jax", reason="needs JAX")
 def test_a_monitor_on_one_process_alone_sees_the_whole_batch(tmp_path):
     # Keras must not be imported before the script has joined the other process.
-    from helpers import assert_close, finish_all, start_python
+    from helpers import KERAS, assert_close, finish_all, start_python
+
+    if KERAS < (3, 13):
+        pytest.skip("Keras takes only a tf.data.Dataset on several processes")
 
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
