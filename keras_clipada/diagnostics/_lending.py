@@ -52,16 +52,25 @@ class Lender(model_link.StandInFunction):
         return self._parts[key]
 
     def lend(self, **parts: Any) -> None:
-        """Put a `screen` or a `watcher` into the next call, beside what others lend."""
-        self._promise(self._loan._replace(**parts))
+        """Put these fields of a `_Loan` into the next call, beside what others lend."""
+        loan = self._loan._replace(**parts)
+        # Not in the call: by then, JAX's `fit` has taken the values from the variables.
+        if loan not in self._functions:
+            remake = partial(self._remade, loan)
+            self._functions[loan] = (
+                model_link.another_train_function(self._model, remake)
+                if self._phase == "train"
+                else remake(self._model)
+            )
+        self._loan = loan
+        self._put(self)
 
     def follow(
         self, tap: Tap, owner: Hashable, receive: Callable[[Tensor], None]
     ) -> None:
         """Have `receive` get the tap's reading, right after the next call."""
         if tap.joins_step and tap not in self._receivers:
-            screen, watcher, taps = self._loan
-            self._promise(_Loan(screen, watcher, (*taps, tap)))
+            self.lend(taps=(*self._loan.taps, tap))
         self._receivers.setdefault(tap, {})[owner] = receive
         self._put(self)
 
@@ -78,18 +87,6 @@ class Lender(model_link.StandInFunction):
             for receive in owners.values():
                 receive(reading)
         return outputs
-
-    def _promise(self, loan: _Loan) -> None:
-        # Not in the call: by then, JAX's `fit` has taken the values from the variables.
-        if loan not in self._functions:
-            remake = partial(self._remade, loan)
-            self._functions[loan] = (
-                model_link.another_train_function(self._model, remake)
-                if self._phase == "train"
-                else remake(self._model)
-            )
-        self._loan = loan
-        self._put(self)
 
     def _put(self, function: StepFunction) -> None:
         # `setattr` would search it for layers and variables, at every batch.
