@@ -291,6 +291,23 @@ def test_a_step_that_ignores_its_compiled_loss_is_refused():
         fit_rows(compiled(Ignoring()), *table())
 
 
+@pytest.mark.slow
+def test_a_batch_with_no_good_row_shows_the_model_s_own_results():
+    class Doubling(Subclassed):
+        def get_metrics_result(self):
+            return {name: 2 * x for name, x in super().get_metrics_result().items()}
+
+    seen, (x, y) = [], table(rows=64)
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: seen.append(float(logs["loss"]))
+    )
+    with pytest.warns(Warning, match="so many"):
+        x = spoiled(x, rows=list(range(32, 64)))
+        fit_rows(compiled(Doubling()), x, y, 32, callbacks=[note], epochs=1)
+    assert seen[0] > 0
+    assert_close(seen[1:], seen[:1])
+
+
 @pytest.mark.parametrize("sizes", [[3], [3, 4]], ids=["known", "varying"])
 def test_a_part_without_rows_is_refused(sizes):
     class Graph(Subclassed):

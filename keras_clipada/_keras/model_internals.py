@@ -44,6 +44,18 @@ def has_own_train_step(model: keras.Model) -> bool:
     return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
 
 
+def metric_results(model: keras.Model) -> dict[str, Any]:
+    """Like `get_metrics_result`, in which older Keras waits for the device."""
+    method = model.get_metrics_result
+    if getattr(method, "__func__", None) is not keras.Model.get_metrics_result:
+        return method()
+    results: dict[str, Any] = {}
+    for metric in model.metrics:
+        result = metric.result()
+        results |= result if isinstance(result, dict) else {metric.name: result}
+    return results
+
+
 def optimizers(model: keras.Model) -> list[internals.Optimizer]:
     """Return the optimizers that a train step can use, and those inside them.
 

@@ -132,16 +132,12 @@ class RowScreen(Screen):
         is_usable = self.is_usable(total)
         if ops.peek(is_usable) or not isinstance(logs, dict | None):
             return logs
-        # In older Keras, `get_metrics_result` waits for the device once a metric.
-        results: dict[str, Any] = {}
-        for metric in self._model.metrics:
-            result = metric.result()
-            results |= result if isinstance(result, dict) else {metric.name: result}
+        results = model_internals.metric_results(self._model)
         shown = {
             name: ops.where(is_usable, value, results[name])
             if name in results
             else value
-            for name, value in (logs or self._model.get_metrics_result()).items()
+            for name, value in (logs or results).items()
         }
         if "loss" in shown:
             # As it would be without us, so that `TerminateOnNaN` ends the run.

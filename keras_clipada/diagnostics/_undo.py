@@ -93,7 +93,7 @@ class Undo(Watcher):
     def logs(self, logs: Any, before: _Before, verdict: Tensor) -> Any:
         if ops.peek(verdict[2]) is False:
             return logs
-        results = self._model.get_metrics_result()
+        results = model_internals.metric_results(self._model)
         is_stale = verdict[1] | ops.any(~are_finite(before.losses))
         return {
             name: keras.ops.where(is_stale, results[name], value)
