@@ -14,6 +14,7 @@ from helpers import (
     fit,
     native_batches,
     once,
+    only_on,
     small_data,
     small_model,
     values,
@@ -352,3 +353,17 @@ def test_targets_can_be_nested_lists_for_one_output_or_for_each():
     model.compile("sgd", ["mse", "mse"])
     listed = find(model, X, [Y.tolist(), (-Y[:, 0]).tolist()])
     assert_close(listed.norms, find(model, X, [Y, -Y]).norms)
+
+
+@only_on("tensorflow")
+@pytest.mark.slow
+def test_a_model_with_string_inputs_shows_the_text_of_its_rows():
+    words = layers.TextVectorization(vocabulary=["a", "b"], output_mode="count")
+    dense = layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input((), dtype="string"), words, dense])
+    model.compile("sgd", "mse")
+    x, y = np.array(["a", "b b b", "a a", "b"] * 5), np.ones(20)
+    report = gradient_outliers(model, x, y, top=6, clip_rows=ClipRows(), verbose=False)
+    assert report.texts == ["b b b"] * 5 + ["a a"]
+    assert_close(report.norms, [6] * 5 + [4])
+    assert gradient_noise(model, x, y, 4, 20, verbose=False).norms.shape == (20,)

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import keras
 
-from keras_clipada._keras import model_internals
+from keras_clipada._keras import model_internals, tasks
 
 Phase: TypeAlias = Literal["train", "test"]
 # A model's `train_function` or `test_function`. Its arguments differ between backends.
@@ -147,6 +147,15 @@ def _compile(method: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> N
         optimizer._join_model(model)
 
 
+def _compile_from_config(method: Any, model: keras.Model, config: Any) -> None:
+    arguments = tasks.saved_arguments(model, config)
+    if find_linked(arguments.get("optimizer"), LinkedOptimizer):
+        # Our optimizer is built when its state is loaded.
+        keras.Model.compile(model, **arguments)
+    else:
+        method(model, config)
+
+
 def _set_state_tree(method: Any, model: keras.Model, state_tree: Any) -> None:
     optimizer = _linked(model)
     method(model, optimizer._fit_tree(model, state_tree) if optimizer else state_tree)
@@ -210,6 +219,7 @@ def _init_subclass(cls: type, /, **kwargs: Any) -> None:
 
 
 _wrap(keras.Model, "compile", _compile)
+_wrap(keras.Model, "compile_from_config", _compile_from_config)
 _wrap(keras.Model, "set_state_tree", _set_state_tree)
 _KERAS_MAKES = {
     "train": _wrap(keras.Model, "make_train_function", _make_train_function),

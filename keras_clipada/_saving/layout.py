@@ -66,6 +66,10 @@ def needs_build(optimizer: keras.optimizers.Optimizer, store: Any) -> bool:
     return _count(store) > len(_numbered(optimizer))
 
 
+def has_other_count(optimizer: keras.optimizers.Optimizer, store: Any) -> bool:
+    return _count(store) != len(_numbered(optimizer))
+
+
 def variable_count(store: Any) -> int:
     return len(set(store.keys()) - {_KEY})
 

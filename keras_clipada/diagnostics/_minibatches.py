@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_clipada import _checks
 from keras_clipada._backends.protocols.models import map_batch
+from keras_clipada.diagnostics import _text
 
 _DEFAULT_BATCH_SIZE = 32
 
@@ -26,6 +27,9 @@ class Batch(NamedTuple):
 
     def as_tensors(self) -> "Batch":
         return _map(keras.ops.convert_to_tensor, self)
+
+    def as_arrays(self) -> "Batch":
+        return _map(lambda value: _narrowed(_to_numpy(value)), self)
 
     def take(self, rows: Any) -> "Batch":
         return _map(lambda array: _narrowed(array[rows]), self)
@@ -54,13 +58,14 @@ def minibatches(
     x: Any, y: Any, batch_size: int | None, seed: int = 0
 ) -> "Arrays | DataSet":
     """Return the source of batches for a user's arguments. It keeps their order."""
+    x = _with_text_arrays(x)
     if all(hasattr(leaf, "shape") for leaf in keras.tree.flatten(x)):
         size = _DEFAULT_BATCH_SIZE if batch_size is None else batch_size
         return Arrays(Batch(x, y), _checks.integer("batch_size", size, 1), seed)
     if y is not None:
         raise ValueError(
-            "With `y`, `x` must be an array, or a list or dict of arrays; a data set "
-            f"brings its own targets. Received: x of type {type(x).__name__}"
+            "With `y`, `x` must be an array, a list of strings, or several of these; a "
+            f"data set brings its own targets. Received: x of type {type(x).__name__}"
         )
     source = DataSet(x)
     if batch_size is not None and batch_size != source.batch_size:
@@ -73,9 +78,21 @@ def _map(function: Any, batch: Batch) -> Batch:
     return Batch(*map_batch(function, tuple(batch)))
 
 
+def _with_text_arrays(x: Any) -> Any:
+    """Turn each list of strings into one array, as a keras-hub task's `fit` does."""
+
+    def convert(part: Any) -> Any:
+        leaves = keras.tree.flatten(part) if isinstance(part, list) else []
+        has_text = any(isinstance(leaf, str | bytes) for leaf in leaves)
+        return np.array(part, object) if has_text else None
+
+    return keras.tree.traverse(convert, x)
+
+
 def _to_numpy(value: Any) -> np.ndarray:
     is_tensor = keras.ops.is_tensor(value)
-    return keras.ops.convert_to_numpy(value) if is_tensor else np.asarray(value)
+    array = keras.ops.convert_to_numpy(value) if is_tensor else np.asarray(value)
+    return _text.checked(array) if _text.is_text(array) else array
 
 
 def _narrowed(array: np.ndarray) -> np.ndarray:
@@ -207,7 +224,7 @@ class DataSet:
             parts = tuple(item) if isinstance(item, list) else item
             batch = Batch(*keras.utils.unpack_x_y_sample_weight(parts))
             sizes[batch.size] += 1
-            yield _map(lambda value: _narrowed(_to_numpy(value)), batch)
+            yield batch.as_arrays()
         if not sizes:
             raise ValueError(
                 "`x` is read several times, so each pass over it must start again. "

@@ -14,14 +14,14 @@ from keras_clipada._backends import rows
 from keras_clipada._keras import model_internals, spying
 from keras_clipada._screening.batches import as_tensors
 from keras_clipada._screening.suspects import suspects
-from keras_clipada.diagnostics._minibatches import Arrays, DataSet
+from keras_clipada.diagnostics._preprocessing import Preprocessed
 
 _ROWS = 1024
 # Rows that `ClipRows` suspects at this factor would widen the statistics, and hide.
 _FACTOR = 20.0
 
 
-def assign_missing_statistics(model: keras.Model, source: Arrays | DataSet) -> None:
+def assign_missing_statistics(model: keras.Model, source: Preprocessed) -> None:
     """Give each such layer those of its inputs, over a sample of the ordinary rows."""
     pools = [_Pool(layer) for layer in model_internals.layers(model) if _is_new(layer)]
     if not pools:

@@ -15,7 +15,9 @@ from keras_clipada._screening.probe import Probe
 from keras_clipada._screening.verdict import judge
 from keras_clipada.diagnostics._gradients import lower_scales
 from keras_clipada.diagnostics._labels import has_mark
-from keras_clipada.diagnostics._minibatches import Arrays, Batch, DataSet
+from keras_clipada.diagnostics._minibatches import Batch
+from keras_clipada.diagnostics._preprocessing import Preprocessed, preprocessed
+from keras_clipada.diagnostics._text import row_texts
 
 # The rows that are worked on together have at most this many entries of gradients.
 _MOST_ENTRIES = 2**22
@@ -32,16 +34,20 @@ _HUGE = 1e18
 
 
 class RowNorms(NamedTuple):
-    """Rows, their norms, the position of the variable with most of each, and faults."""
+    """A column each. `positions` are those of the variable with most of a norm."""
 
     rows: np.ndarray
     norms: np.ndarray
     positions: np.ndarray
     faults: np.ndarray
+    texts: np.ndarray
+
+
+_TYPES = (int, float, int, int, object)
 
 
 def row_norms(model: keras.Model, batches: Iterator[Batch]) -> Iterator[RowNorms]:
-    """Yield the norms of each batch's rows, numbered from the first batch on."""
+    """Yield the norms of each raw batch's rows, numbered from the first batch on."""
     variables = model.trainable_variables
     entries = sum(math.prod(v.shape) for v in variables)
     # A power of two divides the usual batch sizes, so few shapes are compiled.
@@ -65,7 +71,8 @@ def row_norms(model: keras.Model, batches: Iterator[Batch]) -> Iterator[RowNorms
         return table
 
     first = 0
-    for batch in batches:
+    for raw in batches:
+        batch = preprocessed(model, raw)
         starts = range(0, batch.size, together)
         table = np.concatenate(
             [without_overflow(batch.take(slice(i, i + together))) for i in starts]
@@ -77,12 +84,12 @@ def row_norms(model: keras.Model, batches: Iterator[Batch]) -> Iterator[RowNorms
         faults = np.select(causes, list(range(1, len(FAULTS))))
         norms[np.isfinite(norms) & (faults > 0)] = math.nan
         rows = first + np.arange(batch.size)
-        yield RowNorms(rows, norms, squares.argmax(axis=1), faults)
+        yield RowNorms(rows, norms, squares.argmax(axis=1), faults, row_texts(raw.x))
         first += batch.size
 
 
 def screened_rows(
-    model: keras.Model, source: Arrays | DataSet, factor: float
+    model: keras.Model, source: Preprocessed, factor: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows that `ClipRows` would leave out, and those it would clip."""
     probe = Probe(model, trains=True)
@@ -101,7 +108,7 @@ class Tally:
     """The `top` worst rows, and a uniform sample of the finite norms."""
 
     def __init__(self, top: int) -> None:
-        self.worst = RowNorms(*(np.empty(0, t) for t in (int, float, int, int)))
+        self.worst = RowNorms(*(np.empty(0, t) for t in _TYPES))
         self.finite = self.non_finite = 0
         self._top = top
         self._sample = np.empty(SAMPLE_SIZE)

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_clipada import _checks
-from keras_clipada._keras import model_internals, model_link
+from keras_clipada._keras import model_internals, model_link, tasks
 from keras_clipada._step.packed_counters import SkipRun
 from keras_clipada.diagnostics._lending import Lender
 from keras_clipada.diagnostics._undo import Undo
@@ -132,4 +132,5 @@ def _optimizers(model: keras.Model) -> list[ClipadaOptimizer]:
         "NonFiniteGuard needs an optimizer from keras_clipada that has "
         "`skip_nonfinite=True`, such as `Clipped(your_optimizer)`, or the weights "
         f"themselves would become NaN. Received: {', '.join(chosen or names) or None}"
+        + tasks.advice_for(model)
     )

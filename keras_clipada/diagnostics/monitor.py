@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_clipada import _checks
 from keras_clipada._clipping.levels import MovingLevel
-from keras_clipada._keras import model_link
+from keras_clipada._keras import model_link, tasks
 from keras_clipada._step.snapshot import SnapshotReader
 from keras_clipada._step.statistics import Statistics
 from keras_clipada._types import Tensor
@@ -182,7 +182,7 @@ class ClipMonitor(model_link.LinkedCallback):
 
     def _find_source(self) -> _Source:
         model = self._monitored
-        optimizer = self._chosen or _unwrapped(getattr(model, "optimizer", None))
+        optimizer = self._chosen or _unwrapped(getattr(model, "optimizer", None), model)
         if self._source is None or self._source.optimizer is not optimizer:
             make = partial(SnapshotReader, statistics_of(optimizer), model)
             if getattr(model, "train_function", None):
@@ -220,14 +220,14 @@ class ClipMonitor(model_link.LinkedCallback):
             logs.update({self._prefix + name: x for name, x in numbers.items()})
 
 
-def _unwrapped(optimizer: Any) -> ClipadaOptimizer:
+def _unwrapped(optimizer: Any, model: keras.Model | None = None) -> ClipadaOptimizer:
     ours = find_ours(optimizer)
     if ours is None:
         chosen = getattr(optimizer, "inner_optimizer", optimizer)
         raise ValueError(
             "ClipMonitor needs an optimizer from keras_clipada: compile the model with "
             "one, such as `Clipped(your_optimizer)`, or pass one as `optimizer`. "
-            f"Received: {type(chosen).__name__}"
+            f"Received: {type(chosen).__name__}{tasks.advice_for(model)}"
         )
     return ours
 

@@ -11,6 +11,7 @@ from keras_clipada import _checks
 from keras_clipada.diagnostics import plots
 from keras_clipada.diagnostics._gradients import check_model, noise_norms
 from keras_clipada.diagnostics._minibatches import minibatches
+from keras_clipada.diagnostics._preprocessing import Preprocessed
 from keras_clipada.diagnostics.tails import FEWEST_VALUES, TailMetrics, tail_metrics
 
 
@@ -73,7 +74,8 @@ def gradient_noise(
             `(x, y, sample_weight)` batches that has a length: `tf.data.Dataset`,
             `DataLoader` or `PyDataset`. A data set's own batches are the samples,
             those of its usual size. So it should shuffle its rows before it batches
-            them: otherwise there is only one pass of samples.
+            them: otherwise there is only one pass of samples. A keras-hub task takes
+            what its `fit` takes, such as a list of strings.
         y: The targets, if `x` is arrays.
         batch_size: The rows in a batch: 32 for arrays, unless given.
         samples: The number of batches to measure. A batch that comes again is left
@@ -95,7 +97,7 @@ def gradient_noise(
     samples = _checks.integer("samples", samples, FEWEST_VALUES)
     source = minibatches(x, y, batch_size, _checks.integer("seed", seed, 0))
     source.check_noisy()
-    norms, full_norm = noise_norms(model, source, samples, verbose)
+    norms, full_norm = noise_norms(model, Preprocessed(model, source), samples, verbose)
     shortfall = ""
     if len(norms) < samples:
         shortfall = (

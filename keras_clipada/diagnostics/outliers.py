@@ -16,10 +16,12 @@ from keras_clipada.diagnostics._gradients import check_model, measuring
 from keras_clipada.diagnostics._labels import marking_bad_labels
 from keras_clipada.diagnostics._minibatches import DataSet, minibatches
 from keras_clipada.diagnostics._normalization import assign_missing_statistics
+from keras_clipada.diagnostics._preprocessing import Preprocessed
 from keras_clipada.diagnostics._rows import FAULTS, Tally, row_norms, screened_rows
+from keras_clipada.diagnostics._text import one_line
 from keras_clipada.diagnostics.clip_rows import ClipRows
 
-_HEADINGS = ("row", "norm", "x typical", "mostly in")
+_HEADINGS = ("row", "norm", "x typical", "mostly in", "text")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -35,6 +37,7 @@ class OutlierReport:
             loss is not, or its label is not one of the classes.
         variables: For each, the path of the variable with the largest part of it, or
             of the first whose part is NaN.
+        texts: For each, the strings that it holds, joined by " | ", or "" if none.
         typical_norm: The median of all finite norms. Beyond 65,536 rows, it is that
             of a random sample of so many.
         non_finite: The number of rows that have a reason, listed or not.
@@ -46,6 +49,7 @@ class OutlierReport:
     norms: np.ndarray
     reasons: list[str]
     variables: list[str]
+    texts: list[str]
     typical_norm: float
     non_finite: int
     left_out: np.ndarray | None
@@ -86,15 +90,19 @@ class OutlierReport:
             f"({reason})" if reason in FAULTS[2:] else variable
             for variable, reason in zip(self.variables, self.reasons, strict=True)
         ]
-        columns = zip(self.rows, self.norms, ratios, places, strict=True)
-        return [
-            (str(row), f"{norm:.3g}", _times(ratio), place)
-            for row, norm, ratio, place in columns
+        columns = zip(self.rows, self.norms, ratios, places, self.texts, strict=True)
+        lines = [
+            (str(row), f"{norm:.3g}", _times(ratio), place, one_line(text))
+            for row, norm, ratio, place, text in columns
         ]
+        return [line if any(self.texts) else line[:-1] for line in (_HEADINGS, *lines)]
 
     def __repr__(self) -> str:
+        table = self._table()
+        width = max(len(cells[3]) for cells in table)
         lines = [
-            "{:>9}{:>11}{:>12}  {}".format(*r) for r in [_HEADINGS, *self._table()]
+            f"{row:>9}{norm:>11}{times:>12}  {place:{width}}  {''.join(text)}".rstrip()
+            for row, norm, times, place, *text in table
         ]
         return "\n".join([self._summary(), *lines])
 
@@ -103,7 +111,8 @@ class OutlierReport:
             inside = "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
             return f"<tr>{inside}</tr>"
 
-        lines = [line("th", _HEADINGS), *(line("td", row) for row in self._table())]
+        headings, *rows = self._table()
+        lines = [line("th", headings), *(line("td", row) for row in rows)]
         # These classes keep a notebook from reading dollar signs as mathematics.
         table = '<table class="tex2jax_ignore mathjax_ignore">'
         return f"<p>{self._summary()}</p>{table}{''.join(lines)}</table>"
@@ -144,7 +153,8 @@ def gradient_outliers(
         x: An array, a list or dict of arrays, or a data set of `(x, y)` or
             `(x, y, sample_weight)` batches that has a length: `tf.data.Dataset`,
             `DataLoader` or `PyDataset`. A row is its position in one pass, so a data
-            set should not shuffle.
+            set should not shuffle. A keras-hub task takes what its `fit` takes, such as
+            a list of strings, and the report then shows each row's text.
         y: The targets, if `x` is arrays.
         batch_size: The most rows to work on at once: 32 for arrays, unless given. It
             is a matter of speed and memory.
@@ -168,8 +178,9 @@ def gradient_outliers(
     tally = Tally(_checks.integer("top", top, 1))
     if not isinstance(clip_rows, ClipRows | None):
         raise _checks.rejected("clip_rows", "a `ClipRows()` or None", clip_rows)
-    source = minibatches(x, y, batch_size)
-    if isinstance(source, DataSet) and source.changes():
+    raw = minibatches(x, y, batch_size)
+    source = Preprocessed(model, raw)
+    if isinstance(raw, DataSet) and raw.changes():
         warnings.warn(
             "The data set starts differently on each pass. If it shuffles, the "
             "reported rows are positions in a pass that you cannot repeat: turn the "
@@ -179,7 +190,7 @@ def gradient_outliers(
     progress = keras.utils.Progbar(len(source), verbose=int(verbose), unit_name="batch")
     with measuring(model, source), marking_bad_labels(model):
         assign_missing_statistics(model, source)
-        for norms in row_norms(model, source.everything()):
+        for norms in row_norms(model, raw.everything()):
             tally.add(norms)
             progress.add(1)
         left_out = clipped = None
@@ -191,6 +202,7 @@ def gradient_outliers(
         norms=tally.worst.norms,
         reasons=[FAULTS[fault] for fault in tally.worst.faults],
         variables=[paths[position] for position in tally.worst.positions],
+        texts=tally.worst.texts.tolist(),
         typical_norm=float(np.median(tally.sample)) if tally.finite else math.nan,
         non_finite=tally.non_finite,
         left_out=left_out,

@@ -17,6 +17,7 @@ from keras_clipada._keras import (
     loss_scale,
     model_internals,
     model_link,
+    tasks,
 )
 from keras_clipada._keras.wrapper import WrappingOptimizer
 from keras_clipada._saving import state_tree
@@ -27,7 +28,12 @@ from keras_clipada._saving.config import (
     variable,
 )
 from keras_clipada._saving.exclusions import EXCLUSIONS_KEY, Exclusions
-from keras_clipada._saving.layout import Layout, needs_build, variable_count
+from keras_clipada._saving.layout import (
+    Layout,
+    has_other_count,
+    needs_build,
+    variable_count,
+)
 from keras_clipada._saving.multipliers import RateMultipliers
 from keras_clipada._saving.variables import AverageMasters, ClipperState, Counters
 from keras_clipada._step.dropped_batches import LossScale
@@ -207,6 +213,8 @@ class ClipadaOptimizer(model_link.LinkedOptimizer):
             self._build_for_model()
         with internals.without(self, self._lacking(variable_count(store))):
             self._layout().load(store, self, super().load_own_variables)
+            if self.built and self._model and has_other_count(self, store):
+                tasks.warn_of_lost_state(self._model())
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Set `variables` from a list of arrays."""
