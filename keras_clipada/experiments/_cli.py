@@ -191,6 +191,18 @@ def _add_finetune(commands: Any) -> None:
         metavar="STEPS",
         help="(default: %(default)s)",
     )
+    add(
+        "--hold-out",
+        type=float,
+        metavar="SHARE",
+        help="score this share of the training rows, and train on the rest: for "
+        "choosing settings without the validation rows",
+    )
+    add(
+        "--save-model",
+        action="store_true",
+        help="also write each run's model, as a keras-hub preset that takes raw text",
+    )
     group = parser.add_argument_group(
         "optimizer arguments", "The defaults are the recipe's for the task."
     )
@@ -223,7 +235,9 @@ def _run_finetune(args: argparse.Namespace) -> None:
     names = args.optimizer or [_settings.RECIPES[args.recipe].optimizer]
     studies = [_chosen(args, name) for name in dict.fromkeys(names)]
     seeds = list(dict.fromkeys(args.seeds))
-    _finetune.finetune(studies, seeds, args.out, args.data_dir)
+    _finetune.finetune(
+        studies, seeds, args.out, args.data_dir, args.hold_out, args.save_model
+    )
 
 
 def _run_noise(args: argparse.Namespace) -> None:

@@ -6,6 +6,8 @@ import itertools
 import keras
 import pytest
 
+from keras_clipada.experiments._cli import main
+
 NOUNS = ["cat", "dog", "farmer", "pilot", "robot", "child"]
 VERBS = ["sees", "greets", "follows", "paints"]
 SENTENCES = [
@@ -75,3 +77,12 @@ def glue(tmp_path_factory):
         (root / task / "train.tsv").write_text("\n".join(lines[:-3]) + "\n")
         (root / task / "dev.tsv").write_text("\n".join(lines[:37]))
     return root
+
+
+@pytest.fixture
+def finetune(preset, glue, tmp_path):
+    def run(task, *flags):
+        places = ["--preset", preset, "--data-dir", str(glue), "--out", str(tmp_path)]
+        return main(["finetune", task, *places, "--max-length", "12", *flags])
+
+    return run

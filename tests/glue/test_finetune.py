@@ -25,15 +25,6 @@ from keras_clipada.experiments.glue import (
 from keras_clipada.experiments.glue._batches import Split
 
 
-@pytest.fixture
-def finetune(preset, glue, tmp_path):
-    def run(task, *flags):
-        places = ["--preset", preset, "--data-dir", str(glue), "--out", str(tmp_path)]
-        return main(["finetune", task, *places, "--max-length", "12", *flags])
-
-    return run
-
-
 @pytest.mark.slow("tensorflow")
 def test_cola_is_learned_written_and_never_redone(finetune, tmp_path, capsys):
     flags = ["--learning-rate", "0.01", "--epochs", "20", "--validate-every", "50"]
@@ -147,6 +138,26 @@ def test_every_validation_row_is_scored(preset, glue):
     assert len(examples.labels) % 16
     accuracy = _training.score(model, split.batches(16))["accuracy"]
     assert accuracy == pytest.approx(sum(examples.labels) / len(examples.labels))
+
+
+@once
+def test_held_out_rows_are_scored_and_are_not_trained_on(glue, finetune, tmp_path):
+    everything = _data.load("cola", "train", glue)
+    kept, held = _data.load_splits("cola", glue, hold_out=0.25)
+    assert (len(kept.labels), len(held.labels)) == (70, 23)
+    pairs = zip(kept.texts + held.texts, kept.labels + held.labels, strict=True)
+    assert dict(pairs) == dict(zip(everything.texts, everything.labels, strict=True))
+
+    assert finetune("cola", "--hold-out", "0.25") == 0
+    run = _results.read(tmp_path / "cola-ClipAdam-seed0.json")
+    assert (run.settings["hold_out"], run.curve[-1]["step"]) == (0.25, 5)
+    assert finetune("cola", "--seeds", "1") == 2
+
+
+@pytest.mark.parametrize("share", ["0", "0.001", "1", "20", "nan"])
+def test_a_share_that_holds_out_no_row_or_all_is_refused(glue, share, capsys):
+    assert main(["finetune", "cola", "--data-dir", str(glue), "--hold-out", share]) == 2
+    assert "--hold-out must be a share" in capsys.readouterr().err
 
 
 def test_bad_input_is_reported_before_the_model_loads(glue, tmp_path, capsys):

@@ -46,7 +46,14 @@ def tokenize(tokenizer: Tokenizer, examples: Examples, max_length: int) -> Split
     return Split(rows, np.array(examples.labels, "int32"), max_length)
 
 
-def load_classifier(preset: str, max_length: int) -> keras.Model:
+def load_preprocessor(preset: str, max_length: int) -> keras.layers.Layer:
+    """Return keras-hub's layer from raw text to the ids that `tokenize` gives."""
+    models = keras_hub().models
+    tokenizer = models.AlbertTokenizer(load_tokenizer(preset).proto)
+    return models.AlbertTextClassifierPreprocessor(tokenizer, max_length)
+
+
+def load_task(preset: str, max_length: int) -> keras.Model:
     """Return the pretrained encoder under a new two-class head without dropout."""
     models = keras_hub().models
     backbone = _from_preset(models.AlbertBackbone.from_preset, preset)
@@ -55,8 +62,12 @@ def load_classifier(preset: str, max_length: int) -> keras.Model:
             f"--max-length must be at most {backbone.max_sequence_length} for "
             f"{preset}. Received: {max_length}"
         )
-    task = models.AlbertTextClassifier(backbone, num_classes=2, dropout=0.0)
-    # A plain model, because a keras-hub task's `fit` takes no generator.
+    return models.AlbertTextClassifier(backbone, num_classes=2, dropout=0.0)
+
+
+def load_classifier(preset: str, max_length: int) -> keras.Model:
+    """Return the task as a plain model, since a task's `fit` takes no generator."""
+    task = load_task(preset, max_length)
     return keras.Model(task.input, task.output)
 
 

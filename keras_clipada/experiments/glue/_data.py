@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from keras_clipada._extras import require
 from keras_clipada.experiments._errors import InputError
 
@@ -41,6 +43,31 @@ class Examples:
 
     texts: list[tuple[str, ...]]
     labels: list[int]
+
+
+def load_splits(
+    task: str, data_dir: Path | None, hold_out: float | None = None
+) -> tuple[Examples, Examples]:
+    """Return the rows to train on, and those to score.
+
+    With `hold_out`, that share of the training rows is scored, and is not trained on.
+    They are the same rows in every run.
+    """
+    training = load(task, "train", data_dir)
+    if hold_out is None:
+        return training, load(task, "validation", data_dir)
+    rows = len(training.labels)
+    if not 1 <= hold_out * rows < rows:
+        raise InputError(
+            f"--hold-out must be a share below 1 that takes at least one of the {rows} "
+            f"training rows. Received: {hold_out}"
+        )
+    order = np.random.default_rng(0).permutation(rows)
+    held, kept = (
+        Examples([training.texts[i] for i in part], [training.labels[i] for i in part])
+        for part in np.split(order, [int(hold_out * rows)])
+    )
+    return kept, held
 
 
 def load(task: str, split: str, data_dir: Path | None) -> Examples:

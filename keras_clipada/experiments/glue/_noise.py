@@ -51,7 +51,7 @@ def noise(
         return trainer.train(seed, spaced, measure)
 
     sizes = {"samples": samples, "points": points}
-    for run in _finetune.runs([settings], seeds, folder, data_dir, train, **sizes):
+    for run in _finetune.runs([settings], seeds, folder, data_dir, train, sizes):
         kept(run.seed).discard()
         figure = figures.Figure(figsize=(4.2 * points, 3.2), layout="constrained")
         _report(run, figure)

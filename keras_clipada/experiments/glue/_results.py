@@ -41,6 +41,10 @@ def _stem(settings: dict[str, Any]) -> str:
     return f"{settings['task']}-{settings['optimizer']}-seed"
 
 
+def path_of(settings: dict[str, Any], seed: int, folder: Path) -> Path:
+    return folder / f"{_stem(settings)}{seed}.json"
+
+
 def check_writable(folder: Path) -> None:
     try:
         tempfile.TemporaryFile(dir=folder).close()
@@ -63,7 +67,7 @@ def write(run: Run, folder: Path) -> Path:
 
     A kill leaves the whole file or none. After any failure, the message has the run.
     """
-    path = folder / f"{_stem(run.settings)}{run.seed}.json"
+    path = path_of(run.settings, run.seed, folder)
     content = {"format_version": FORMAT_VERSION} | asdict(run)
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -30,10 +30,17 @@ _B0_SQUARED: dict[str, dict[float | str, float]] = {
     "cola": {1.0: 2e-6, 0.001: 5e-6, _ADAM_RATE: 2e-6, "lr_squared": 8e-6},
     "rte": {1.0: 2e-6, 0.001: 5e-5, _ADAM_RATE: 5e-5, "lr_squared": 5e-5},
 }
-# The paper's other configurations, and one of ours. Each name begins with its class.
+# Keras' own clipping, the paper's other configurations, and those that we recommend.
+# Each name begins with its class.
 _VARIANTS: dict[str, dict[str, Any]] = {
+    "Adam-global-clipnorm": {"global_clipnorm": 1.0, "epsilon": 1e-7},
     "ClipAdam-coordinate": {"clip_mode": "coordinate"},
     "ClipAdam-auto": {"clip_level": "auto"},
+    "ClipRAdaGradD-factored": {
+        "learning_rate": 0.01,
+        "clip_level": "auto",
+        "accumulator_mode": "factored",
+    },
     "ClipRAdamD-eta-0.001": {"eta": 0.001},
     "ClipRAdamD-eta-lr": {"eta": _ADAM_RATE},
     "ClipRAdamD-eta-lr-squared": {"eta": "lr_squared"},

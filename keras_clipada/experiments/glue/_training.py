@@ -28,7 +28,7 @@ class Trainer:
 
     def __init__(self, settings: Settings, splits: tuple[Split, Split]) -> None:
         self.settings, self.splits = settings, splits
-        self._model: keras.Model | None = None
+        self.model: keras.Model | None = None
         # From the modules, since a nightly build is installed under another name.
         self._versions = {
             "keras": keras.__version__,
@@ -82,12 +82,14 @@ class Trainer:
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         new.compile(self.settings.make_optimizer(steps), loss)
         new.optimizer.build(new.trainable_variables)
-        if self._model is None:
-            self._model = new
+        if self.model is None:
+            self.model = new
+            size = sum(v.numpy().nbytes for v in new.optimizer.variables)
+            print(f"The optimizer's state takes {size / 1e6:.3g} MB.")
         else:
-            for variable, start in zip(_state(self._model), _state(new), strict=True):
+            for variable, start in zip(_state(self.model), _state(new), strict=True):
                 variable.assign(start.value)
-        return self._model
+        return self.model
 
 
 def _state(model: keras.Model) -> list[keras.Variable]:
