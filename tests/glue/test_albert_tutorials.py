@@ -1,7 +1,11 @@
 """The notebooks that need keras-hub run, at a small size: `make test-tutorials`."""
 
+import itertools
+import re
+
 import pandas as pd
 import pytest
+from conftest import SENTENCES
 
 from keras_clipada.experiments.glue import _data
 
@@ -20,18 +24,29 @@ def tiny(preset, glue, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("task", "backend"),
-    [
-        ("cola", "torch"),
-        pytest.param("cola", "jax", marks=pytest.mark.slow),
-        pytest.param("rte", "tensorflow", marks=pytest.mark.slow),
-    ],
+    "backend", ["torch", pytest.param("tensorflow", marks=pytest.mark.slow)]
 )
-def test_fine_tune_albert(run_notebook, tiny, task, backend):
-    text = run_notebook("2-fine-tune-albert", TASK=task, BACKEND=backend, **tiny)
-    assert "Same state: True" in text
-    assert f"Steps after one more batch: {4 if task == 'cola' else 6}" in text
-    assert "The typical norm is" in text
+def test_fine_tune_albert_on_a_file_of_one_s_own(
+    run_notebook, preset, tmp_path, backend
+):
+    labels = itertools.cycle(["None", "cat", "dog"])
+    rows = [f'"{s} Or, not",{next(labels)}' for s in SENTENCES[:40]]
+    path = tmp_path / "own.csv"
+    path.write_bytes("\r\n".join(["\ufeffSentence,Label", *rows, ",", ""]).encode())
+    text = run_notebook(
+        "2-fine-tune-albert", BACKEND=backend, PRESET=preset, CSV=str(path)
+    )
+    assert "36 training rows, in the classes ['None', 'cat', 'dog']" in text
+    assert "Steps so far: 3" in text
+    assert re.search(r"The Dog chased the cat. -> (None|cat|dog)", text)
+
+
+@pytest.mark.slow
+def test_fine_tune_albert_on_cola(run_notebook, tiny):
+    cola = f"{tiny.pop('GLUE')}/cola/train-00000-of-00001.parquet"
+    text = run_notebook("2-fine-tune-albert", COLA=cola, **tiny)
+    assert "Steps so far: 3" in text
+    assert re.search(r"The Dog chased the cat. -> [01]", text)
 
 
 @pytest.mark.slow
