@@ -99,9 +99,12 @@ $(OLDEST_TESTS): test-oldest-%: .venv/has-dev
 # The README's example, with only what the wheel installs. -I keeps the checkout out.
 test-wheel: dist
 	$(PYTHON) -m venv --clear .venv/wheel
-	.venv/wheel/bin/pip install --quiet --no-compile "$$(ls dist/*.whl)[jax]"
+	.venv/wheel/bin/pip install --quiet --no-compile "$$(ls dist/*.whl)[jax,tensorflow,torch]" \
+		torch==2.13.0
 	sed -n '/^```python$$/,/^```$$/p' README.md | grep -v '^```' > .venv/wheel/example.py
-	cd .venv/wheel && KERAS_BACKEND=jax bin/python -I example.py | grep clip_rate
+	cd .venv/wheel && for backend in $(BACKENDS); do \
+		KERAS_BACKEND=$$backend bin/python -I example.py | grep "left out 1 of" || exit 1; \
+	done
 
 test-tutorials: .venv/keras-$(HUB_KERAS)
 	$(PYTEST) -m "tutorial $(ONLY)" tests/test_tutorials.py

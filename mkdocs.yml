@@ -4,29 +4,43 @@ theme:
   highlightjs: false
   navigation_depth: 3
 nav:
-  - index.md
-  - Using it:
+  - Home: index.md
+  - Guides:
+      - guides/spikes.md
+      - guides/nan.md
+      - guides/dirty-data.md
+      - guides/memory.md
+      - guides/transformer.md
+      - guides/devices.md
+  - Reference:
       - choosing.md
-      - dirty-data.md
-      - recipes.md
-      - wrapping.md
-      - fine-tuning.md
-      - migrating.md
       - levels.md
+      - options.md
+      - wrapping.md
+      - clip-rows.md
       - diagnostics.md
-      - bad-rows.md
+      - own-loop.md
+      - migrating.md
       - guarantees.md
       - accelerators.md
-  - Measurements:
-      - benchmarks/dirty-rows.md
-      - benchmarks/small-state.md
-      - speed.md
-      - paper.md
-  - Reference:
       - algorithms.md
       - api.md
       - command-line.md
-      - contributing.md
+  - Benchmarks:
+      - benchmarks/dirty-rows.md
+      - benchmarks/outliers.md
+      - benchmarks/albert.md
+      - benchmarks/networks.md
+      - benchmarks/shocks.md
+      - benchmarks/synthetic.md
+      - benchmarks/options.md
+      - benchmarks/small-state.md
+      - benchmarks/defaults.md
+      - benchmarks/step.md
+      - benchmarks/callbacks.md
+      - benchmarks/many-models.md
+  - The paper: paper.md
+  - Contributing: contributing.md
 exclude_docs: "*.py\n__pycache__/"
 validation:
   anchors: warn

@@ -1,6 +1,7 @@
 """Ways to drive an optimizer that are the same on every backend."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -195,6 +196,12 @@ def fit(model, data=None, batch_size=16, **options):
     x, y = data or small_data()
     options = {"shuffle": False, "verbose": 0} | options
     return model.fit(x, y, batch_size=batch_size, **options)
+
+
+def examples(page):
+    """Return the Python blocks of a page of the manual."""
+    text = (TESTS.parent / page).read_text(encoding="utf-8")
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
 
 
 def start_python(*arguments, **environment):
