@@ -37,7 +37,7 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "ClipAdam-coordinate": {"clip_mode": "coordinate"},
     "ClipAdam-auto": {"clip_level": "auto"},
     "ClipRAdaGradD-factored": {
-        "learning_rate": 0.01,
+        "learning_rate": 0.03,  # Chosen on held-out training rows of CoLA.
         "clip_level": "auto",
         "accumulator_mode": "factored",
     },
