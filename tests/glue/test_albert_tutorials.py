@@ -29,16 +29,16 @@ def tiny(preset, glue, tmp_path):
 def test_fine_tune_albert_on_a_file_of_one_s_own(
     run_notebook, preset, tmp_path, backend
 ):
-    labels = itertools.cycle(["None", "cat", "dog"])
+    labels = itertools.cycle(["None", "cat", "dog", "Cat "])
     rows = [f'"{s} Or, not",{next(labels)}' for s in SENTENCES[:40]]
     path = tmp_path / "own.csv"
     path.write_bytes("\r\n".join(["\ufeffSentence,Label", *rows, ",", ""]).encode())
     text = run_notebook(
         "2-fine-tune-albert", BACKEND=backend, PRESET=preset, CSV=str(path)
     )
-    assert "36 training rows, in the classes ['None', 'cat', 'dog']" in text
+    assert "36 training rows, in the classes ['cat', 'dog', 'none']" in text
     assert "Steps so far: 3" in text
-    assert re.search(r"The Dog chased the cat. -> (None|cat|dog)", text)
+    assert re.search(r"The Dog chased the cat. -> (cat|dog|none)", text)
 
 
 @pytest.mark.slow
