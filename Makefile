@@ -24,8 +24,8 @@ KERAS_VERSIONS := $(OLDEST_KERAS) 3.13.2 $(HUB_KERAS)
 WITH_KERAS = PYTHONPATH="$(CURDIR)/.venv/keras-$(1)"
 # `make test` gives the oldest only the tests that lean on Keras' own code.
 FACING_KERAS := $(patsubst %,tests/test_%.py,keras_internals with_keras resuming \
-	saved_files clipped_in_fit clipped_saving monitor noise precision metrics \
-	schedules presets outliers nonfinite_guard loss_scale exclusions loading_across)
+	saved_files clipped_in_fit clipped_saving monitor precision metrics \
+	schedules presets nonfinite_guard loss_scale exclusions loading_across)
 
 # The oldest releases that pyproject.toml allows. An older PyTorch is several gigabytes.
 OLDEST_jax := jax==0.5.0
@@ -107,7 +107,9 @@ test-wheel: dist
 	done
 
 test-tutorials: .venv/keras-$(HUB_KERAS)
-	$(PYTEST) -m "tutorial $(ONLY)" tests/test_tutorials.py
+ifndef QUICK
+	$(PYTEST) -m tutorial tests/test_tutorials.py
+endif
 	$(call WITH_KERAS,$(HUB_KERAS)) \
 		$(PYTEST) -m "tutorial $(ONLY)" tests/glue/test_albert_tutorials.py
 

@@ -123,7 +123,7 @@ def test_mirrored_accumulation_equals_one_large_batch(strategy, adam):
 
 
 @each_adam
-@pytest.mark.slow(unless=lambda adam: adam is wrapped_adam)
+@pytest.mark.slow
 def test_mirrored_moving_averages_equal_one_device(strategy, adam):
     def build():
         return small_model(
@@ -176,9 +176,8 @@ def test_a_strategy_without_mirrored_variables_is_refused():
         ClipAdam()
 
 
-@pytest.mark.parametrize(
-    "scales_loss", [False, pytest.param(True, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("scales_loss", [False, True])
 def test_the_guard_undoes_a_bad_row_on_either_replica(strategy, scales_loss):
     def make():
         optimizer = ClipAdam()

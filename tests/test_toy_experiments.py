@@ -74,7 +74,7 @@ def test_a_last_spike_costs_delayed_adagrad_the_root_of_one_over_delta():
     assert np.ptp(needed("ClipAdaGradD", DELTAS, BUDGETS)) == 0
 
 
-@pytest.mark.slow
+@pytest.mark.slow("jax", "tensorflow", "torch")
 def test_the_demo_shows_what_clipping_and_skipping_do(tmp_path, capsys, monkeypatch):
     methods = {
         name: _demo._METHODS[name]._replace(rates=(0.04,))

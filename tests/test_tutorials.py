@@ -16,14 +16,12 @@ def test_start_here(run_notebook):
     assert str(adam_with_nan) == "nan"
 
 
-@pytest.mark.slow
 def test_gradient_noise(run_notebook):
     text = run_notebook("4-gradient-noise", SAMPLES=100, EPOCHS=1)
     _, low, auto = map(float, re.search(r"heavy, skewed(.*)", text)[1].split())
     assert auto < low
 
 
-@pytest.mark.slow
 def test_any_optimizer(run_notebook):
     text = run_notebook("5-any-optimizer")
     plain, _, clipped = map(float, re.findall(r"validation loss (\S+)", text))

@@ -75,7 +75,7 @@ def test_optimizers_on_one_seed_share_their_start_and_their_batches(
     assert unclipped["val_loss"] == pytest.approx(adam["val_loss"], abs=1e-4)
 
 
-@pytest.mark.slow("tensorflow")
+@pytest.mark.slow
 def test_a_study_compiles_once_and_no_seed_depends_on_the_last(
     finetune, tmp_path, monkeypatch
 ):

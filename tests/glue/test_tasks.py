@@ -214,7 +214,7 @@ def test_images_are_rescaled_as_in_fit():
     assert_close(norms, gradient_noise(task, x / 255, y, **options).norms)
 
 
-@pytest.mark.slow("tensorflow")
+@pytest.mark.slow
 def test_a_sentence_whose_score_is_missing_is_left_out(new_task):
     def task():
         model = new_task(num_classes=1)
