@@ -34,11 +34,13 @@ OLDEST_tensorflow := tensorflow==2.18.0
 BACKENDS := tensorflow jax torch
 BACKEND_TESTS := $(BACKENDS:%=test-%)
 GLUE_TESTS := $(BACKENDS:%=test-glue-%)
+WHEEL_TESTS := $(BACKENDS:%=test-wheel-%)
 KERAS_TESTS := $(KERAS_VERSIONS:%=test-keras-%)
 OLDEST_TESTS := test-oldest-jax test-oldest-tensorflow
 CHECKS := $(BACKEND_TESTS) test-tutorials $(GLUE_TESTS) test-keras-$(OLDEST_KERAS) lint docs
 
-.PHONY: demo dist test test-all test-device test-wheel $(CHECKS) $(KERAS_TESTS) $(OLDEST_TESTS)
+.PHONY: demo dist test test-all test-device test-wheel $(CHECKS) $(KERAS_TESTS) $(OLDEST_TESTS) \
+	$(WHEEL_TESTS)
 
 demo: .venv/has-jax
 	KERAS_BACKEND=jax $(BIN)/keras-clipada demo
@@ -97,14 +99,15 @@ $(OLDEST_TESTS): test-oldest-%: .venv/has-dev
 		-k "not ($(LEFT_OUT) or test_benchmarks)" tests
 
 # The README's example, with only what the wheel installs. -I keeps the checkout out.
-test-wheel: dist
-	$(PYTHON) -m venv --clear .venv/wheel
-	.venv/wheel/bin/pip install --quiet --no-compile "$$(ls dist/*.whl)[jax,tensorflow,torch]" \
-		torch==2.13.0
-	sed -n '/^```python$$/,/^```$$/p' README.md | grep -v '^```' > .venv/wheel/example.py
-	cd .venv/wheel && for backend in $(BACKENDS); do \
-		KERAS_BACKEND=$$backend bin/python -I example.py | grep "left out 1 of" || exit 1; \
-	done
+# Each backend has an environment of its own, so that its extra must be enough.
+test-wheel: $(WHEEL_TESTS)
+
+test-wheel-torch: PIN := torch==2.13.0
+$(WHEEL_TESTS): test-wheel-%: dist
+	$(PYTHON) -m venv --clear .venv/wheel-$*
+	.venv/wheel-$*/bin/pip install --quiet --no-compile "$$(ls dist/*.whl)[$*]" $(PIN)
+	sed -n '/^```python$$/,/^```$$/p' README.md | grep -v '^```' > .venv/wheel-$*/example.py
+	cd .venv/wheel-$* && KERAS_BACKEND=$* bin/python -I example.py | grep "left out 1 of"
 
 test-tutorials: .venv/keras-$(HUB_KERAS)
 ifndef QUICK
