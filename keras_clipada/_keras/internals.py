@@ -74,6 +74,21 @@ def is_detached(variable: keras.Variable) -> bool:
     return variable._value is None
 
 
+def held_values(variables: Iterable[Any]) -> list[Any]:
+    """Return each variable's own tensor, whatever scope is open. `value` is slow.
+
+    A tuple of variables gives a tuple, and None stays.
+    """
+    return [
+        None
+        if v is None
+        else tuple(held_values(v))
+        if isinstance(v, tuple)
+        else v._value
+        for v in variables
+    ]
+
+
 def batch_count(optimizer: Optimizer) -> Variable:
     """Return the count that schedules see. `iterations` counts whole windows."""
     return optimizer._iterations

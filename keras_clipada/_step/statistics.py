@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,14 @@ from keras_clipada._step.packed_counters import Skips, is_new_peak
 from keras_clipada._types import Tensor, Variable
 
 _LARGEST = float(np.finfo("float32").max)
+
+
+class Peak(NamedTuple):
+    """Whether a norm is the largest since the last snapshot, with each variable's."""
+
+    is_new: Tensor
+    norm: Tensor
+    parts: Tensor
 
 
 @dataclass(frozen=True)
@@ -41,27 +50,27 @@ class Statistics:
         if kept.variable_norms is not None:
             ops.assign(kept.variable_norms, _in_float32(measured.each.value))
 
-    def note(self, outcome: Outcome, measured: GradientNorms, plan: Plan) -> None:
-        """Note the skips and the peak, for any update."""
-        kept, norm = self.counters, _in_float32(measured.whole.value)
-        lists.assign_if(outcome.is_spike, [(kept.level, plan.level)])
-        self.skips.note_update(outcome)
-
+    def peak(self, outcome: Outcome, measured: GradientNorms) -> Peak:
+        """Compare the norm with the largest so far. This writes nothing."""
+        norm = _in_float32(measured.whole.value)
         if ops.peek(outcome.is_nonfinite) is not False:
             norm = ops.where(outcome.is_nonfinite, 0.0, norm)
-        self._keep_peak(norm, measured.whole.parts)
+        return Peak(is_new_peak(self.counters, norm), norm, measured.whole.parts)
 
-    def _keep_peak(self, norm: Tensor, parts: Tensor) -> None:
-        kept, is_peak = self.counters, is_new_peak(self.counters, norm)
-        if ops.peek(is_peak) is False:
+    def note(self, outcome: Outcome, peak: Peak, plan: Plan) -> None:
+        """Note the skips and the peak, for any update."""
+        kept = self.counters
+        lists.assign_if(outcome.is_spike, [(kept.level, plan.level)])
+        self.skips.note_update(outcome)
+        if ops.peek(peak.is_new) is False:
             return
-        largest_part = ops.argmax(ops.where(ops.isfinite(parts), parts, math.inf))
+        parts = ops.where(ops.isfinite(peak.parts), peak.parts, math.inf)
         if_peak = [
-            (kept.peak_norm, norm),
+            (kept.peak_norm, peak.norm),
             (kept.peak_step, ops.read(self.batch_count)),
-            (kept.peak_variable, largest_part),
+            (kept.peak_variable, ops.argmax(parts)),
         ]
-        lists.assign_if(is_peak, if_peak)
+        lists.assign_if(peak.is_new, if_peak)
 
 
 def _in_float32(norm: Tensor) -> Tensor:

@@ -77,15 +77,17 @@ class Step:
         plan = clipper.plan(measured, state.read(), traits)
         update = updater.prepare(measured, plan.scaling, scalars)
         outcome = self.skip_rule.outcome(measured, plan, update.largest_square)
+        # This also caches the norm, which could not leave a branch that cached it.
+        peak = self.statistics.peak(outcome, measured)
 
         assumed = [measured.has_finite_squares, *plan.assumptions]
         for_host = [*outcome.for_host(), *plan.scaling.for_host, *update.for_host]
-        with self.runner.read_ahead([*assumed, *for_host]):
+        with self.runner.read_ahead([*assumed, *for_host, peak.is_new]):
             if assume_no_overflow and not all(map(ops.peek, assumed)):
                 return self._update(updater, scalars, False, gradients, only_if)
 
-            # Write. The note comes first: a norm cached in a branch could not leave it.
-            self.statistics.note(outcome, measured, plan)
+            # Write.
+            self.statistics.note(outcome, peak, plan)
             remember = partial(self._remember, measured, plan)
             self.runner.when(outcome.is_applied, *update.actions, remember)
             if ops.peek(outcome.is_spike) is not False:

@@ -2,8 +2,8 @@
 
 import threading
 from functools import lru_cache, partial
-from itertools import groupby
-from typing import Any, NamedTuple
+from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,12 +11,12 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from keras_clipada._backends.protocols.fused import FusedUpdate
 from keras_clipada._backends.torch import factored, host
+from keras_clipada._backends.torch.columns import Columns
 from keras_clipada._backends.torch.pieces import (
     ACCELERATOR_BATCH,
     CPU_PIECE,
-    batches,
     clamped,
-    is_sharded,
+    replaced,
 )
 from keras_clipada._keras.global_state import in_stateless_scope
 
@@ -25,135 +25,41 @@ from keras_clipada._keras.global_state import in_stateless_scope
 _CPU_LARGE_PIECE = 2**20
 
 
-class _Piece(NamedTuple):
-    """`x` is the float32 copy where `half` is a half-precision variable.
-
-    A factored `s` is a pair of tensors.
-    """
-
-    x: Any
-    g: Any
-    m: Any
-    s: Any
-    half: Any
-    factor: Any
-    rate: Any
-    decayed: Any
-    multiplier: Any
-
-
-_TENSORS = _Piece._fields.index("factor")
-
-
 def run(update: FusedUpdate) -> bool:
     """Apply `update`, or change nothing and return False if it is an unusual one."""
     if in_stateless_scope():
         return False
-    wholes = _wholes(update)
-    if not all(map(_is_usual, wholes)):
+    every = Columns.of(update)
+    if not every.are_usual():
         return False
 
-    first = wholes[0]
-    is_plain = first.m is None and first.s is None and update.scaling.bound is None
-    has_halves = any(master is not None for master in update.masters)
-    if not first.x.is_cpu or (is_plain and not has_halves):
+    has_slots = every.m[0] is not None or every.s[0] is not None
+    is_plain = not has_slots and update.scaling.bound is None
+    has_halves = any(x is not None for x in every.half)
+    if not every.x[0].is_cpu or (is_plain and not has_halves):
         limit = ACCELERATOR_BATCH
     elif update.is_adam or update.step_bound is not None:
         limit = _CPU_LARGE_PIECE
     else:
         limit = CPU_PIECE
     shrinkage = host.number(update.shrinkage)
-    for (multiplier, half, matrix), alike in groupby(sorted(wholes, key=_kind), _kind):
-        pieces = (piece for whole in alike for piece in _cut(whole, limit))
-        for batch in batches(alike if matrix else pieces, limit, _size):
-            columns = _Piece._make(map(list, zip(*batch, strict=True)))
-            if half:
-                _refresh(columns.x, columns.half)
-            if decayed := [p.x for p in batch if p.decayed]:
-                torch._foreach_mul_(decayed, 1 - multiplier * shrinkage)
-            rates = [multiplier * rate for rate in columns.rate]
-            if is_plain:
-                _descend(columns.x, columns.g, columns.factor, rates)
-            elif matrix:
-                x, _, m, s, *_ = columns
-                clipped = partial(_clipped_rows, update, columns, matrix[0])
-                factored.step(update, x, clipped, m, s, rates[0], limit)
-            else:
-                _update_slots(update, columns, rates)
-            if half:
-                torch._foreach_copy_(columns.half, columns.x)
+    for (multiplier, half, matrix), columns in every.in_batches(limit):
+        if half:
+            _refresh(columns.x, columns.half)
+        if decayed := list(compress(columns.x, columns.decayed)):
+            torch._foreach_mul_(decayed, 1 - multiplier * shrinkage)
+        rates = [multiplier * rate for rate in columns.rate]
+        if is_plain:
+            _descend(columns.x, columns.g, columns.factor, rates)
+        elif matrix:
+            x, _, m, s, *_ = columns
+            clipped = partial(_clipped_rows, update, columns, matrix[0])
+            factored.step(update, x, clipped, m, s, rates[0], limit)
+        else:
+            _update_slots(update, columns, rates)
+        if half:
+            torch._foreach_copy_(columns.half, columns.x)
     return True
-
-
-def _wholes(update: FusedUpdate) -> list[_Piece]:
-    count, scaling = len(update.variables), update.scaling
-    factors: Any = [1.0] * count if scaling.factor is None else scaling.factor
-    if isinstance(factors, Tensor):
-        factors = host.per_variable(factors, count)
-    rate = host.number(update.rate)
-    return [
-        _Piece(
-            (x if master is None else master).value,
-            g.contiguous(),
-            _value(m),
-            _value(s),
-            None if master is None else x.value,
-            factor,
-            rate * step_factor,
-            decayed,
-            multiplier,
-        )
-        for x, g, m, s, master, factor, step_factor, decayed, multiplier in zip(
-            update.variables,
-            scaling.gradients,
-            update.momentums,
-            update.accumulators,
-            update.masters,
-            factors,
-            host.per_variable(update.step_factor, count),
-            update.decayed,
-            update.multipliers,
-            strict=True,
-        )
-        if g is not None
-    ]
-
-
-def _value(slot: Any) -> Any:
-    if isinstance(slot, tuple):
-        return tuple(map(_value, slot))
-    return None if slot is None else slot.value
-
-
-def _is_usual(p: _Piece) -> bool:
-    weights = p.x if p.half is None else p.half
-    is_like_gradient = p.x.dtype == p.g.dtype and p.x.shape == p.g.shape
-    return is_like_gradient and weights.is_contiguous() and not is_sharded(weights)
-
-
-def _size(p: _Piece) -> int:
-    return p.x.numel()
-
-
-def _kind(p: _Piece) -> tuple[float, str, tuple[int, ...]]:
-    """Return what a batch must share: a rate, a type, and the sizes of any factors."""
-    matrix = tuple(map(Tensor.numel, p.s)) if isinstance(p.s, tuple) else ()
-    return p.multiplier, "" if p.half is None else str(p.half.dtype), matrix
-
-
-def _cut(whole: _Piece, limit: int) -> list[_Piece]:
-    if whole.x.numel() <= limit:
-        return [whole]
-    # Factors along the last axis need whole rows.
-    width = whole.factor.numel() if isinstance(whole.factor, Tensor) else 1
-    shape, rows = (-1, width) if width > 1 else (-1,), max(limit // width, 1)
-    count = -(-whole.x.numel() // (rows * width))
-    parts = [
-        [None] * count if t is None else t.view(shape).split(rows)
-        for t in whole[:_TENSORS]
-    ]
-    scalars = whole[_TENSORS:]
-    return [_Piece._make(tensors + scalars) for tensors in zip(*parts, strict=True)]
 
 
 def _refresh(masters: list[Tensor], halves: list[Tensor]) -> None:
@@ -180,7 +86,7 @@ def _descend(
         torch._foreach_add_(x, torch._foreach_mul(directions, alphas))
 
 
-def _update_slots(update: FusedUpdate, columns: _Piece, rates: list[float]) -> None:
+def _update_slots(update: FusedUpdate, columns: Columns, rates: list[float]) -> None:
     x, g, m, s, *_ = columns
     c = _clipped(update, g, columns.factor)
     epsilon = host.number(update.epsilon)
@@ -243,7 +149,7 @@ def _clipped(update: FusedUpdate, g: list[Tensor], factors: list[Any]) -> list[T
 
 
 def _clipped_rows(
-    update: FusedUpdate, columns: _Piece, height: int, cut: slice
+    update: FusedUpdate, columns: Columns, height: int, cut: slice
 ) -> list[Tensor]:
     # Factors by unit run along the last axis, which a row can hold several times.
     g = [g.view(height, -1, g.shape[-1])[cut] for g in columns.g]
@@ -252,11 +158,14 @@ def _clipped_rows(
 
 def _scaled(gradients: list[Tensor], factors: list[Any]) -> list[Tensor]:
     """Return the products. The caller's gradients are never written to."""
-    is_one = [not isinstance(f, Tensor) and f == 1 for f in factors]
+    is_one = [type(f) is float and f == 1 for f in factors]
     if all(is_one):
         return gradients
     if not gradients[0].is_cpu:
-        return list(torch._foreach_mul(gradients, factors))
+        cut = [i for i, stays in enumerate(is_one) if not stays]
+        return replaced(
+            gradients, cut, lambda g: torch._foreach_mul(g, [factors[i] for i in cut])
+        )
     free, products = _scratch(gradients[0].dtype, threading.get_ident()), []
     for g, f, stays in zip(gradients, factors, is_one, strict=True):
         if stays:

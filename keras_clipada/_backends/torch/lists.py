@@ -5,7 +5,7 @@ keeps the loops where they make fewer passes over memory, and so do sharded tens
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,10 @@ from keras_clipada._backends.protocols.lists import Lists, PerVariable, Position
 from keras_clipada._backends.torch import host
 from keras_clipada._backends.torch.pieces import (
     ACCELERATOR_BATCH,
+    any_sharded,
     batches,
     clamped,
-    is_sharded,
+    replaced,
 )
 from keras_clipada._keras.global_state import in_stateless_scope
 from keras_clipada._types import Gradients, Operand, Shape, Tensor, Variable
@@ -26,6 +27,8 @@ from keras_clipada._types import Gradients, Operand, Shape, Tensor, Variable
 
 class TorchLists(Lists):
     def as_gradients(self, values: Sequence[Any]) -> Gradients:
+        if _are_plain(values, "float32"):
+            return list(values)
         halves = {
             i: torch.float32
             for i, x in enumerate(values)
@@ -34,6 +37,8 @@ class TorchLists(Lists):
         return super().as_gradients(_cast_together(values, halves))
 
     def cast(self, values: Sequence[Any], dtypes: Sequence[str]) -> Gradients:
+        if len(set(dtypes)) == 1 and _are_plain(values, dtypes[0]):
+            return list(values)
         changes = {
             i: wanted
             for i, (x, dtype) in enumerate(zip(values, dtypes, strict=True))
@@ -72,11 +77,11 @@ class TorchLists(Lists):
         return _spread(clamped(_present(values), host.number(bound)), values)
 
     def multiply(self, values: Gradients, factors: PerVariable) -> Gradients:
-        if any(map(is_sharded, values)):
+        if any_sharded(values):
             return super().multiply(values, factors)
         each = host.per_variable(factors.tensor, len(values))
         cut = [i for i, g in enumerate(values) if g is not None and each[i] != 1]
-        return _replaced(
+        return replaced(
             values, cut, lambda x: torch._foreach_mul(x, [each[i] for i in cut])
         )
 
@@ -114,6 +119,16 @@ def _present(values: Iterable[Any]) -> list[Any]:
     return [x for x in values if x is not None]
 
 
+def _are_plain(values: Sequence[Any], dtype: str) -> bool:
+    """Say quickly whether these are dense tensors of this type, as nearly always."""
+    present = _present(values)
+    return (
+        set(map(type, present)) == {torch.Tensor}
+        and {x.dtype for x in present} == {getattr(torch, dtype)}
+        and not any(x.is_sparse for x in present)
+    )
+
+
 def _without_empty(values: Iterable[Any]) -> list[Any]:
     """An empty tensor has no largest entry, so a kernel for norms can refuse it."""
     return [x if x is not None and x.numel() else None for x in values]
@@ -125,17 +140,8 @@ def _spread(results: Iterable[Any], values: Gradients, gap: Any = None) -> list[
     return [gap if x is None else next(each) for x in values]
 
 
-def _replaced(
-    values: Sequence[Any], indices: list[int], kernel: Callable[[list[Any]], Any]
-) -> list[Any]:
-    """Return `values`, with those at `indices` put through a kernel for lists."""
-    results = kernel([values[i] for i in indices]) if indices else ()
-    new = dict(zip(indices, results, strict=True))
-    return [new.get(i, x) for i, x in enumerate(values)]
-
-
 def _on_accelerator(tensors: list[torch.Tensor]) -> bool:
-    return bool(tensors) and not any(x.is_cpu or is_sharded(x) for x in tensors)
+    return {x.is_cpu for x in tensors} == {False} and not any_sharded(tensors)
 
 
 def _cast_together(values: Sequence[Any], dtypes: dict[int, torch.dtype]) -> list[Any]:
@@ -146,7 +152,7 @@ def _cast_together(values: Sequence[Any], dtypes: dict[int, torch.dtype]) -> lis
             groups[values[index].dtype, dtype].append(index)
     cast = list(values)
     for (_, dtype), indices in groups.items():
-        cast = _replaced(cast, indices, partial(_copies, dtype=dtype))
+        cast = replaced(cast, indices, partial(_copies, dtype=dtype))
     return cast
 
 

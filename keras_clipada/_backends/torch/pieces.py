@@ -4,7 +4,7 @@ On a CPU, large tensors are cut into pieces that fit the cache. A chain of opera
 on a piece then costs one pass over memory, and temporaries stay small.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +22,10 @@ _Item = TypeVar("_Item")
 def is_sharded(x: Any) -> bool:
     """Say whether this is a `DTensor`, without the second that its import takes."""
     return hasattr(x, "full_tensor")
+
+
+def any_sharded(values: Iterable[Any]) -> bool:
+    return any(map(is_sharded, set(map(type, values))))
 
 
 def gathered(x: Any) -> Tensor:
@@ -42,6 +46,15 @@ def batches(
         total += size(item)
     if batch:
         yield batch
+
+
+def replaced(
+    values: Sequence[Any], indices: list[int], kernel: Callable[[list[Any]], Any]
+) -> list[Any]:
+    """Return `values`, with those at `indices` put through a kernel for lists."""
+    results = kernel([values[i] for i in indices]) if indices else ()
+    new = dict(zip(indices, results, strict=True))
+    return [new.get(i, x) for i, x in enumerate(values)]
 
 
 def clamped(tensors: list[Tensor], bound: float) -> list[Tensor]:

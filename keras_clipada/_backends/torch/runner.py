@@ -10,7 +10,7 @@ import keras
 
 from keras_clipada._backends.protocols.runner import Action, Runner
 from keras_clipada._backends.torch import host
-from keras_clipada._backends.torch.pieces import is_sharded
+from keras_clipada._backends.torch.pieces import any_sharded, is_sharded
 from keras_clipada._keras import internals
 from keras_clipada._types import Condition, Gradients, Tensor, Variable
 
@@ -26,6 +26,8 @@ class TorchRunner(Runner):
         if self._is_first_step:
             _check_not_fully_sharded(variables)
             self._is_first_step = False
+        if not any_sharded(gradients):
+            return gradients
         pairs = zip(gradients, variables, strict=True)
         return [_placed_like(v.value, g) if is_sharded(g) else g for g, v in pairs]
 
