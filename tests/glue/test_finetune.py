@@ -196,13 +196,16 @@ def test_defaults_are_the_paper_s(task, optimizer, overrides, expected):
 
 
 @once
-@pytest.mark.parametrize("folder", ["", "recommended"])
-def test_the_published_runs_have_the_default_settings(folder):
+@pytest.mark.parametrize(
+    ("folder", "recipe", "count"),
+    [("", "paper", 3), ("recommended", "paper", 3), ("best", "best", 1)],
+)
+def test_the_published_runs_have_the_default_settings(folder, recipe, count):
     """Otherwise, a stored study could not be given more seeds."""
     studies = _results.gather([Path(__file__).parents[2] / "results" / folder])
-    assert len(studies) >= 3
+    assert len(studies) >= count
     for (task, optimizer), (run, *_) in studies.items():
-        flags = ["finetune", task, "--optimizer", optimizer]
+        flags = ["finetune", task, "--optimizer", optimizer, "--recipe", recipe]
         flags += ["--validate-every", str(run.settings["validate_every"])]
         with mock.patch.object(_finetune, "finetune") as finetune:
             assert main(flags) == 0
