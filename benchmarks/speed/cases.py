@@ -57,7 +57,14 @@ def _jax_step(update: Callable[[Any, Any], Any], state: Any, gradients: Any) -> 
 def _tensorflow_step(update: Callable[[Any], Any], gradients: Any, xla: bool) -> Step:
     import tensorflow as tf
 
-    compiled = tf.function(update, jit_compile=xla, autograph=False)
+    from keras_clipada._backends.tensorflow.runner import TensorFlowRunner
+
+    def as_in_a_new_process(gradients: Any) -> None:
+        # Otherwise the last contenders to be traced would get no XLA.
+        TensorFlowRunner.spent_on_xla = 0
+        update(gradients)
+
+    compiled = tf.function(as_in_a_new_process, jit_compile=xla, autograph=False)
     return lambda: (compiled(gradients), tf.test.experimental.sync_devices())
 
 

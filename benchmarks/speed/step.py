@@ -35,7 +35,7 @@ PARTS = {
     "many": ("1,000 small variables, ms", [[]]),
     "compiling": (
         "The first step on this many small variables, s",
-        [[name, count] for count in ("300", "1000", "3000") for name in _PAIRS] * 3,
+        [[name, count] for count in ("300", "1000") for name in _PAIRS] * 3,
     ),
     "memory": ("Peak memory on BERT's shapes, MB", [[name] for name in _PAIRS]),
     "sparse": ("256 sparse rows, ms", [[]]),
