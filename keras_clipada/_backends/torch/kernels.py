@@ -16,7 +16,8 @@ from keras_clipada._backends.torch.pieces import (
     ACCELERATOR_BATCH,
     CPU_PIECE,
     clamped,
-    replaced,
+    is_one,
+    multiplied,
 )
 from keras_clipada._keras.global_state import in_stateless_scope
 
@@ -158,17 +159,13 @@ def _clipped_rows(
 
 def _scaled(gradients: list[Tensor], factors: list[Any]) -> list[Tensor]:
     """Return the products. The caller's gradients are never written to."""
-    is_one = [type(f) is float and f == 1 for f in factors]
-    if all(is_one):
+    if all(map(is_one, factors)):
         return gradients
     if not gradients[0].is_cpu:
-        cut = [i for i, stays in enumerate(is_one) if not stays]
-        return replaced(
-            gradients, cut, lambda g: torch._foreach_mul(g, [factors[i] for i in cut])
-        )
+        return multiplied(gradients, factors)
     free, products = _scratch(gradients[0].dtype, threading.get_ident()), []
-    for g, f, stays in zip(gradients, factors, is_one, strict=True):
-        if stays:
+    for g, f in zip(gradients, factors, strict=True):
+        if is_one(f):
             products.append(g)
         elif g.numel() > len(free):
             products.append(g * f)

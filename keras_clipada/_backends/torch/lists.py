@@ -19,6 +19,7 @@ from keras_clipada._backends.torch.pieces import (
     any_sharded,
     batches,
     clamped,
+    multiplied,
     replaced,
 )
 from keras_clipada._keras.global_state import in_stateless_scope
@@ -79,11 +80,7 @@ class TorchLists(Lists):
     def multiply(self, values: Gradients, factors: PerVariable) -> Gradients:
         if any_sharded(values):
             return super().multiply(values, factors)
-        each = host.per_variable(factors.tensor, len(values))
-        cut = [i for i, g in enumerate(values) if g is not None and each[i] != 1]
-        return replaced(
-            values, cut, lambda x: torch._foreach_mul(x, [each[i] for i in cut])
-        )
+        return multiplied(values, host.per_variable(factors.tensor, len(values)))
 
     def pick(
         self, wanted: Sequence[tuple[Any, Shape, Positions]], dtype: str

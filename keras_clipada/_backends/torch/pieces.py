@@ -57,6 +57,18 @@ def replaced(
     return [new.get(i, x) for i, x in enumerate(values)]
 
 
+def is_one(factor: float | Tensor) -> bool:
+    return type(factor) is float and factor == 1
+
+
+def multiplied(values: Sequence[Any], factors: Sequence[Any]) -> list[Any]:
+    """Return the products, from one kernel. A factor of 1 makes no copy."""
+    cut = [i for i, x in enumerate(values) if x is not None and not is_one(factors[i])]
+    return replaced(
+        values, cut, lambda x: torch._foreach_mul(x, [factors[i] for i in cut])
+    )
+
+
 def clamped(tensors: list[Tensor], bound: float) -> list[Tensor]:
     """Return copies in which no entry's size is above `bound`."""
     copies = torch._foreach_clamp_max(tensors, bound)
