@@ -32,6 +32,11 @@ def net(*front, optimizer=None, loss="mse", outputs=1, activation=None, **option
     return model
 
 
+def compiled(model, loss="mse", **options):
+    model.compile(keras.optimizers.SGD(0.02), loss, **options)
+    return model
+
+
 def twice(make):
     """Return two models that start alike."""
     models = []

@@ -113,6 +113,7 @@ def test_nan_that_the_model_takes_for_missing(front, share):
     assert_no_harm(lambda: net(*front()), np.where(draw(share), np.nan, x), y, 128)
 
 
+@pytest.mark.filterwarnings("ignore:ClipRows is not watching for wild targets")
 @pytest.mark.parametrize("axis", [-1, None])
 @pytest.mark.parametrize("missing", [np.nan, -999])
 def test_targets_that_the_loss_takes_for_missing(missing, axis):

@@ -6,6 +6,7 @@ import pytest
 from dirty import (
     BAD_ROWS,
     assert_trains_as_without_bad_rows,
+    compiled,
     fit_good,
     fit_rows,
     net,
@@ -16,14 +17,7 @@ from dirty import (
 from helpers import BACKEND, assert_close, only_on, values
 from scipy import sparse
 
-from keras_clipada import ClipAdam, ClipRows
-
 layers, ops = keras.layers, keras.ops
-
-
-def compiled(model, loss="mse", **options):
-    model.compile(keras.optimizers.SGD(0.02), loss, **options)
-    return model
 
 
 class Affine(layers.Layer):
@@ -177,7 +171,8 @@ def test_a_row_that_the_model_turns_into_nan_is_left_out():
 def test_a_loss_that_is_one_number_loses_the_rows_with_a_nan():
     x, y = table()
     model = net(loss=lambda y, p: ops.mean((y - p) ** 2))
-    history = fit_rows(model, spoiled(x, rows=[0]), spoiled(y, rows=[1, 70]))
+    with pytest.warns(UserWarning, match="not watching for wild targets"):
+        history = fit_rows(model, spoiled(x, rows=[0]), spoiled(y, rows=[1, 70]))
     assert history["rows_left_out"] == [3]
     assert np.isfinite(history["loss"]).all()
 
@@ -258,39 +253,6 @@ def test_torch_compile_gets_the_good_rows(monkeypatch):
     assert_close(values(model.weights), values(reference.weights))
 
 
-def test_a_model_without_call_is_refused():
-    class Gan(keras.Model):
-        def train_step(self, *arguments):
-            raise AssertionError
-
-    model = Gan()
-    model.built = True
-    model.compile(ClipAdam())
-    with pytest.raises(ValueError, match="needs a `call` method"):
-        keras.callbacks.CallbackList([ClipRows()], model=model).on_train_begin()
-
-
-def test_a_step_with_targets_and_no_compiled_loss_is_refused():
-    class Hidden(Subclassed):
-        def train_step(self, *arguments):
-            raise AssertionError
-
-    model = Hidden()
-    model(table()[0])
-    model.compile("sgd")
-    with pytest.raises(ValueError, match="must know each row's loss"):
-        fit_rows(model, *table())
-
-
-def test_a_step_that_ignores_its_compiled_loss_is_refused():
-    class Ignoring(Subclassed):
-        def train_step(self, *arguments):
-            return ({}, arguments[0]) if BACKEND == "jax" else {}
-
-    with pytest.raises(ValueError, match="must use that one"):
-        fit_rows(compiled(Ignoring()), *table())
-
-
 @pytest.mark.slow
 def test_a_batch_with_no_good_row_shows_the_model_s_own_results():
     class Doubling(Subclassed):
@@ -308,19 +270,113 @@ def test_a_batch_with_no_good_row_shows_the_model_s_own_results():
     assert_close(seen[1:], seen[:1])
 
 
-@pytest.mark.parametrize("sizes", [[3], [3, 4]], ids=["known", "varying"])
-def test_a_part_without_rows_is_refused(sizes):
-    class Graph(Subclassed):
+@only_on("torch")
+@pytest.mark.parametrize("mode", [{}, {"training": True}], ids=["none", "forced"])
+def test_a_pytorch_module_that_never_hears_of_inference_loses_one_row(mode):
+    import torch
+
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.last = torch.nn.BatchNorm1d(4), layers.Dense(1)
+
         def call(self, x):
-            return super().call(x[0])
+            return self.last(self.norm(x, **mode))
+
+    (x, y), (model, reference) = table(), twice(lambda: compiled(Net()))
+    model(x), reference(x)
+    assert fit_rows(model, spoiled(x, rows=[40]), y)["rows_left_out"] == [1]
+    fit_good(reference, (x, y), [40])
+    norm = model.norm.module
+    assert norm.num_batches_tracked == reference.norm.module.num_batches_tracked
+    assert np.isfinite(values([norm.running_mean, norm.running_var])).all()
+
+
+def _quantized(mode):
+    model = keras.Sequential(
+        [keras.Input((4,)), layers.Dense(8, "tanh"), layers.Dense(1)]
+    )
+    if mode == "int8":
+        for layer in model.layers:
+            layer.enable_lora(2)
+    model.quantize(mode)
+    return model
+
+
+def _rematerialized():
+    with keras.RematScope("full"):
+        parts = [layers.Dense(8, "tanh"), layers.Dense(1)]
+    return keras.Sequential([keras.Input((4,)), *parts])
+
+
+class Folding(keras.Model):
+    """Takes each row for two time steps, which it folds into the first axis."""
+
+    def __init__(self, *front):
+        super().__init__()
+        self.inner = keras.Sequential([*front, layers.Dense(1)])
+
+    def call(self, x):
+        steps = self.inner(ops.reshape(x, (-1, 2)))
+        return ops.mean(ops.reshape(steps, (-1, 2)), 1, keepdims=True)
+
+
+HARD_TO_SEE = {
+    "int8 with LoRA": lambda: _quantized("int8"),
+    "float8": lambda: _quantized("float8"),
+    "remat": _rematerialized,
+    "folded time": lambda: Folding(layers.Dense(8, "tanh")),
+    "folded and normalized": lambda: Folding(layers.BatchNormalization()),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", HARD_TO_SEE)
+def test_placeholders_are_found_before_layers_that_are_called_in_other_ways(name):
+    x, y = table()
+    model = compiled(HARD_TO_SEE[name]())
+    history = fit_rows(model, spoiled(x, -999, [5, 70]), y)
+    assert history["rows_left_out"] == [2]
+    assert history["loss"][0] < 5
+
+
+@pytest.mark.slow
+def test_a_subclass_of_batch_normalization_does_not_hide_a_placeholder():
+    class Own(layers.BatchNormalization):
+        def call(self, x, training=None):
+            return super().call(2 * x, training=training)
 
     x, y = table()
-    batches = (((x, np.ones((size, 3), "float32")), y) for size in sizes * 9)
-    errors = [ValueError]
-    if BACKEND == "tensorflow":
-        import tensorflow as tf
+    history = fit_rows(net(Own()), spoiled(x + 2000, -999), y)
+    assert history["rows_left_out"] == [4]
 
-        # A size that the trace does not know is checked when the graph runs.
-        errors.append(tf.errors.InvalidArgumentError)
-    with pytest.raises(tuple(errors), match="rows on their first axis"):
-        fit_rows(compiled(Graph()), batches, batch=None, steps_per_epoch=1)
+
+class Variational(keras.Model):
+    """A first feature above 9 overflows the added term, and nothing else."""
+
+    def __init__(self, axis):
+        super().__init__()
+        self.axis, self.decoder = axis, layers.Dense(4)
+
+    def call(self, x):
+        self.add_loss(ops.mean(ops.exp(ops.relu(x - 8) ** 4), self.axis) / 100)
+        return self.decoder(x)
+
+
+@pytest.mark.slow
+def test_an_added_loss_by_row_costs_only_the_rows_that_overflow():
+    x = spoiled(table()[0], 12)
+    history = fit_rows(compiled(Variational(-1)), x, x)
+    assert history["rows_left_out"] == [4]
+    assert np.isfinite(history["loss"]).all()
+
+
+@pytest.mark.slow
+def test_an_added_loss_that_names_no_row_is_given_as_the_reason():
+    x = spoiled(table(rows=256)[0], 12, [0, 32, 64, 96, 200])
+    with pytest.warns(RuntimeWarning, match="160 in a batch whose loss as a") as caught:
+        history = fit_rows(compiled(Variational(None)), x, x)
+    (message,) = [str(w.message) for w in caught if "ClipRows" in str(w.message)]
+    assert "`add_loss`" in message
+    assert "missing values" not in message
+    assert np.isfinite(history["loss"]).all()

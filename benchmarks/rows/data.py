@@ -1,4 +1,4 @@
-"""Eight real data sets that ship inside packages, and four ways to spoil their rows."""
+"""Real data sets that ship inside packages, and four ways to spoil their rows."""
 
 from collections.abc import Callable
 from functools import cache
@@ -17,7 +17,8 @@ class Task(NamedTuple):
     """`x` is in raw units. The model gets it scaled as the clean rows would have it.
 
     Attributes:
-        form: "table", "image", "words" (a bag of them) or "tokens".
+        form: "table", "image", "words" (a bag of them), "tokens", or "events": a table
+            whose rare, large rows are the signal, and which is never spoiled.
         classes: 0 for a regression.
         epochs: About as many as it can take without overfitting.
         pace: A factor for the rate of large batches, which take more epochs than that.
@@ -35,7 +36,7 @@ class Task(NamedTuple):
         """A token has no units, and one of ten classes cannot be wild."""
         absent = {"units"} if self.form == "tokens" else set()
         absent |= {"target"} if self.classes > 2 else set()
-        return [kind for kind in KINDS if kind not in absent]
+        return [k for k in KINDS if k not in absent and self.form != "events"]
 
 
 def _r(package: str, name: str) -> pd.DataFrame:
@@ -128,6 +129,39 @@ def artworks() -> Split:
     return _split(np.array(x)[has_words], (table.year[has_words] - 1990) / 10, "int32")
 
 
+def _by_quartiles(table: pd.DataFrame) -> pd.DataFrame:
+    """Scale each column so that its bulk, and not its tail, has a size of 1."""
+    table = table.astype(float)
+    spread = table.quantile(0.75) - table.quantile(0.25)
+    return (table - table.median()) / spread.where(spread > 0, 1)
+
+
+@cache
+def epidemics() -> Split:
+    """A state's cases of a disease in thousands, from those of the last three years."""
+    table = _r("dslabs", "us_contagious_diseases").sort_values("year")
+    cases = table.groupby(["disease", "state"])["count"]
+    past = pd.DataFrame({years: cases.shift(years) for years in (1, 2, 3)}).dropna()
+    return _split(_by_quartiles(past), table["count"][past.index] / 1000)
+
+
+@cache
+def murders() -> Split:
+    """The murders in a county of the USA, most of which are in a few large cities."""
+    names = ["popul", "density", "arrests", "rpcpersinc", "perc2029"]
+    table = _r("wooldridge", "countymurders").dropna(subset=names)
+    return _split(_by_quartiles(table[names]), table.murders / 10)
+
+
+@cache
+def jobs() -> Split:
+    """Which of four classes of length a job on a computing cluster falls into."""
+    table = _r("modeldata", "hpc_data")
+    names = ["compounds", "input_fields", "iterations", "protocol"]
+    lengths = table["class"].map({"VF": 0, "F": 1, "M": 2, "L": 3})
+    return _split(_by_quartiles(pd.get_dummies(table[names])), lengths)
+
+
 TASKS = {
     "flights": Task(flights, "table", 0, 4, True),
     "spending": Task(spending, "table", 0, 4, True),
@@ -137,6 +171,9 @@ TASKS = {
     "wages": Task(wages, "table", 2, 4, False),
     "optdigits": Task(optdigits, "image", 10, 15, False),
     "artworks": Task(artworks, "tokens", 0, 8, False),
+    "epidemics": Task(epidemics, "events", 0, 10, False),
+    "murders": Task(murders, "events", 0, 4, False),
+    "jobs": Task(jobs, "events", 4, 15, False),
 }
 
 

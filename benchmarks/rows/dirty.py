@@ -35,6 +35,8 @@ BATCH_SIZES = (32, 512, 2048)
 NORMALIZES = (False, True)
 SHARES = (0.001, 0.01, 0.05)
 SEEDS = 5
+# So many of the test rows, those with the largest feature, get a loss of their own.
+LARGE_SHARE = 0.02
 FEWEST_STEPS, MOST_STEPS, STEPS_A_CALL = 60, 1500, 20
 
 
@@ -138,8 +140,11 @@ class Trainer:
                 *rows, self._batch, shuffle=False, verbose=0, callbacks=callbacks
             )
         predictions = np.asarray(model(test.x))
+        sizes = abs(test.x).reshape(len(test.x), -1).max(axis=1)
+        large = sizes >= np.quantile(sizes, 1 - LARGE_SHARE)
         return {
             "loss": float(loss_of(task)(test.y, predictions)),
+            "large_loss": float(loss_of(task)(test.y[large], predictions[large])),
             "mean": float(predictions.mean() / test.y.mean()),
             "left_out": run.history.get("rows_left_out", [0])[0] / count,
             "clipped": run.history.get("rows_clipped", [0])[0] / count,

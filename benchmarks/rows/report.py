@@ -74,6 +74,7 @@ def tables(results: pd.DataFrame) -> str:
             100 * touched.add_suffix(" %")
         ),
         "On clean rows: the loss": clean.pivot_table("loss", "task", "method"),
+        "Where large rows are the signal: their loss": _on_large_rows(clean),
         "Mean prediction of spending, over the true mean": spending.pivot_table(
             "mean", ["batch", "normalizes"], "method"
         ),
@@ -82,6 +83,23 @@ def tables(results: pd.DataFrame) -> str:
         f"{title}\n{table.to_string(float_format='{:.4g}'.format)}"
         for title, table in parts.items()
         if len(table)
+    )
+
+
+def _on_large_rows(clean: pd.DataFrame) -> pd.DataFrame:
+    """Return the loss with the callback over that without, and its standard error."""
+    events = clean[[TASKS[name].form == "events" for name in clean.task]]
+    if not {OURS, REFERENCE} <= set(events.method):
+        return pd.DataFrame()
+    losses = events.pivot_table("large_loss", [*_SETTING, "seed"], "method")
+    reference = losses[REFERENCE].groupby(_SETTING).mean()
+    changes = (losses[OURS] - losses[REFERENCE]).groupby(_SETTING)
+    return pd.DataFrame(
+        {
+            REFERENCE: reference,
+            "ratio": 1 + changes.mean() / reference,
+            "error": changes.sem() / reference,
+        }
     )
 
 

@@ -18,13 +18,20 @@ def parts(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers(include_self=False, recursive=False)
 
 
+def is_keras_own(layer: keras.Layer) -> bool:
+    return type(layer).__module__.startswith("keras.src.layers")
+
+
 def is_stock(layer: keras.Layer) -> bool:
     """Say whether it is one of Keras' layers, with no code of the user's inside."""
     return all(
-        type(part).__module__.startswith("keras.src.layers")
-        and not isinstance(part, keras.layers.Lambda)
+        is_keras_own(part) and not isinstance(part, keras.layers.Lambda)
         for part in layers(layer)
     )
+
+
+def takes_training(layer: keras.Layer) -> bool:
+    return layer._call_has_training_arg
 
 
 def has_own_trainable_weights(layer: keras.Layer) -> bool:
@@ -77,9 +84,8 @@ def build_for(model: keras.Model, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 
 
-def predict(model: keras.Model, x: Any) -> Any:
-    """Call the model in inference mode."""
-    return model(x, training=False) if model._call_has_training_arg else model(x)
+def predict(model: keras.Model, x: Any, training: bool = False) -> Any:
+    return model(x, training=training) if takes_training(model) else model(x)
 
 
 def has_own_loss(model: keras.Model) -> bool:
@@ -90,14 +96,8 @@ def loss(model: keras.Model, x: Any, y: Any, predictions: Any, weights: Any) -> 
     """Return that of its own `compute_loss`, or else of the losses from `compile`."""
     if has_own_loss(model):
         return model._compute_loss(x, y, predictions, weights, training=False)
-    if y is None:
+    if y is None or model._compile_loss is None:
         return None
-    if model._compile_loss is None:
-        raise ValueError(
-            "ClipRows must know each row's loss, or a bad target would go unseen. Give "
-            "`compile` a `loss`, and have `train_step` call `self.compute_loss`. "
-            f"Received: targets, for a {type(model).__name__} with no `loss`"
-        )
     return model._compile_loss(y, predictions, weights)
 
 
@@ -122,16 +122,6 @@ def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
 def compiled_metrics(model: keras.Model) -> list[keras.metrics.Metric]:
     """Return the one object that holds those from `compile`, if there are any."""
     return list(filter(None, [model._compile_metrics]))
-
-
-def written(model: keras.Model, trains: bool) -> list[keras.Variable]:
-    """Return, once each, the variables that a train step or a test step can write."""
-    found = [v for layer in layers(model) for v in layer_state(layer)]
-    found += model.non_trainable_variables + model.metrics_variables
-    if trains:
-        found += model.trainable_variables
-        found += [v for optimizer in optimizers(model) for v in optimizer.variables]
-    return list({id(v): v for v in found}.values())
 
 
 def with_more_metrics(

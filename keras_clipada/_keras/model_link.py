@@ -60,9 +60,13 @@ class StandInFunction:
         raise NotImplementedError
 
 
-def has_own_train_function(model: keras.Model) -> bool:
+class OwnFunctionError(ValueError):
+    """A model makes its train function in a way that leaves no room for a callback."""
+
+
+def has_own_function(model: keras.Model, phase: Phase) -> bool:
     """Say whether the user has put something in the place of Keras' own."""
-    function = model.train_function
+    function = getattr(model, f"{phase}_function")
     plain = function.plain if isinstance(function, StandInFunction) else function
     return not str(getattr(plain, "__module__", "")).startswith("keras.")
 
@@ -90,7 +94,7 @@ def another_train_function(model: keras.Model, remake: Remake) -> StepFunction:
     try:
         model.make_train_function(force=True)
         if id(model) in _requests:
-            raise ValueError(
+            raise OwnFunctionError(
                 "This callback works inside Keras' train function, so a model's own "
                 "`make_train_function` must call `super().make_train_function(force)`. "
                 f"Received: a {type(model).__name__}, which does not"
@@ -167,10 +171,22 @@ def _linked(model: keras.Model) -> LinkedOptimizer | None:
 
 def _make_train_function(method: Any, model: keras.Model, force: bool = False) -> Any:
     if model.train_function is not None and not force:
+        _dismiss(model.train_function)
         return method(model)
     method(model, force=True)
     if remake := _requests.pop(id(model), None) or optimizers_remake(model):
         model.train_function = remake(model)
+
+
+def _make_test_function(method: Any, model: keras.Model, force: bool = False) -> Any:
+    _dismiss(model.test_function)
+    return method(model, force)
+
+
+def _dismiss(function: StepFunction | None) -> None:
+    """Remove a stand-in that an interrupted `fit` or `evaluate` has left behind."""
+    if isinstance(function, StandInFunction):
+        function.step_aside()
 
 
 def _make_wrapper(method: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -186,13 +202,6 @@ def _set_model(method: Any, group: Any, model: keras.Model) -> None:
     for callback in linked:
         callback._others = tuple(others)
     group.callbacks[:] = linked + others
-
-
-def _begin_training(method: Any, group: Any, /, *args: Any, **kwargs: Any) -> None:
-    function = getattr(group.model, "train_function", None)
-    if isinstance(function, StandInFunction):
-        function.step_aside()  # An earlier `fit` was interrupted before it was called.
-    method(group, *args, **kwargs)
 
 
 def _save_or_load(method: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
@@ -223,10 +232,9 @@ _wrap(keras.Model, "compile_from_config", _compile_from_config)
 _wrap(keras.Model, "set_state_tree", _set_state_tree)
 _KERAS_MAKES = {
     "train": _wrap(keras.Model, "make_train_function", _make_train_function),
-    "test": keras.Model.make_test_function,
+    "test": _wrap(keras.Model, "make_test_function", _make_test_function),
 }
 _wrap(keras.optimizers.LossScaleOptimizer, "__init__", _make_wrapper)
 _wrap(keras.callbacks.CallbackList, "set_model", _set_model)
-_wrap(keras.callbacks.CallbackList, "on_train_begin", _begin_training)
 _follow_saving(keras.Model)
 keras.Model.__init_subclass__ = classmethod(_init_subclass)

@@ -1,8 +1,8 @@
 """Ways to see and to change what a model's parts do, for the length of a block."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -47,6 +47,12 @@ class _Hook:
 
 
 _hooks: dict[tuple[int, str], _Hook] = {}
+# Models in several threads can share a layer.
+_hooks_lock = threading.Lock()
+
+
+def _unchanged(function: Any) -> Any:
+    return function
 
 
 @contextmanager
@@ -54,23 +60,68 @@ def intercepted(
     owner: Any,
     name: str,
     handler: Callable[..., Any],
-    decorate: Callable[[Any], Any] = lambda function: function,
+    decorate: Callable[[Any], Any] = _unchanged,
 ) -> Iterator[None]:
     """Have one object's method call `handler`, with the method as a first argument."""
     key, thread = (id(owner), name), threading.get_ident()
-    if key not in _hooks:
-        _hooks[key] = _Hook(getattr(owner, name), name in vars(owner))
-        vars(owner)[name] = decorate(_hooks[key].call)
-    hook = _hooks[key]
-    hook.handlers[thread] = handler
+    with _hooks_lock:
+        if key not in _hooks:
+            _hooks[key] = _Hook(getattr(owner, name), name in vars(owner))
+            vars(owner)[name] = decorate(_hooks[key].call)
+        hook = _hooks[key]
+        hook.handlers[thread] = handler
     try:
         yield
     finally:
-        del hook.handlers[thread]
-        if not hook.handlers:
-            del _hooks[key], vars(owner)[name]
-            if hook.was_own:
-                vars(owner)[name] = hook.method
+        with _hooks_lock:
+            del hook.handlers[thread]
+            if not hook.handlers:
+                del _hooks[key], vars(owner)[name]
+                if hook.was_own:
+                    vars(owner)[name] = hook.method
+
+
+def calls_of(
+    layer: keras.Layer, handler: Callable[..., Any]
+) -> AbstractContextManager[None]:
+    """Intercept the method that does a layer's work."""
+    is_quantized = layer.quantization_mode is not None
+    return intercepted(layer, "quantized_call" if is_quantized else "call", handler)
+
+
+def moments_of(
+    layer: keras.layers.BatchNormalization, moments: Callable[[Any], Any]
+) -> AbstractContextManager[None]:
+    """Have the layer get its batch's mean and variance from `moments(inputs)`."""
+    return intercepted(layer, "_moments", lambda _, inputs, mask: moments(inputs))
+
+
+@contextmanager
+def without_remat(layers: Sequence[keras.Layer]) -> Iterator[None]:
+    """Run the layers of a `RematScope` plainly, so that their tensors can be seen."""
+
+    def plain(_: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return call
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            if layer._remat_mode:
+                hooks.enter_context(intercepted(layer, "rematerialized_call", plain))
+        yield
+
+
+@contextmanager
+def keeping_numbers(layers: Sequence[keras.Layer]) -> Iterator[None]:
+    """Put back the Python numbers of the user's layers, such as a count of calls."""
+    own = [vars(layer) for layer in layers if not model_internals.is_keras_own(layer)]
+    before = [
+        {k: v for k, v in each.items() if type(v) in (int, float)} for each in own
+    ]
+    try:
+        yield
+    finally:
+        for attributes, numbers in zip(own, before, strict=True):
+            attributes.update(numbers)
 
 
 @contextmanager
@@ -86,27 +137,38 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         attributes.update(before)
 
 
-@contextmanager
-def losses_through(model: keras.Model, spy: Callable[..., Any]) -> Iterator[None]:
-    """Have each compiled loss call `spy`, with the loss as a first argument."""
-    entries = getattr(model._compile_loss, "_flat_losses", None) or []
-    originals = list(entries)
-    entries[:] = [entry._replace(loss=partial(spy, entry.loss)) for entry in originals]
-    try:
-        yield
-    finally:
-        entries[:] = originals
+def twin(loss: keras.losses.Loss, **attributes: Any) -> Any:
+    """Return a shallow copy with other attributes. Models may share the loss itself."""
+    # `copy.copy` would save the loss and load it again.
+    copy = object.__new__(type(loss))
+    vars(copy).update(vars(loss), **attributes)
+    return copy
 
 
-def build_by_calling(model: keras.Model, batch: Any) -> None:
+def losses_through(
+    model: keras.Model,
+    spy: Callable[..., Any],
+    decorate: Callable[[Any], Any] = _unchanged,
+) -> AbstractContextManager[None]:
+    """Have `spy(loss, y, predictions, weights)` stand in for each compiled loss."""
+    group = model._compile_loss
+    if group is None or not group.built:
+        return nullcontext()
+    entries = [e._replace(loss=partial(spy, e.loss)) for e in group._flat_losses]
+    spied = partial(type(group).call, twin(group, _flat_losses=entries))
+    return intercepted(group, "call", lambda _, *args: spied(*args), decorate)
+
+
+def build_by_calling(model: keras.Model, batch: Any, training: bool) -> None:
     """Build what TensorFlow's first step would, apart from the optimizer."""
     x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
     compiled = filter(None, [model._compile_loss, model._compile_metrics])
     if all(part.built for part in [*model_internals.layers(model), *compiled]):
         return
-    with keras.StatelessScope():
-        predictions = model_internals.predict(model, x)
+    with keras.StatelessScope(), keeping_numbers(model_internals.layers(model)):
+        predictions = model_internals.predict(model, x, training)
     with ScratchScope(model):
         model_internals.loss(model, x, y, predictions, weights)
-        if model._compile_metrics and y is not None:
-            model.compute_metrics(x, y, predictions, weights)
+        group = model._compile_metrics
+        if group and y is not None and not group.built:
+            group.build(y, predictions)

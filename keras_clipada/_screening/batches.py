@@ -1,6 +1,8 @@
 """A batch as a nest of tensors, whose first axis is the rows."""
 
 from collections.abc import Callable
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 import keras
@@ -9,34 +11,45 @@ from keras_clipada._backends import ops, rows
 from keras_clipada._backends.protocols.models import map_batch
 from keras_clipada._backends.protocols.rows import Count
 from keras_clipada._keras import internals, spying
-from keras_clipada._types import Tensor
+from keras_clipada._types import Condition, Tensor
 
 
 def as_tensors(batch: Any) -> tuple[Any, Count]:
     """Return the batch as dense tensors, and the number of its rows."""
     batch = map_batch(rows.dense, batch)
-    parts = [x for x in keras.tree.flatten(batch) if x is not None]
+    parts = _parts(batch)
     if others := {type(x).__name__ for x in parts if not rows.is_tensor(x)}:
         raise ValueError(
-            "ClipRows swaps rows within a batch, so each part of a batch must be an "
-            f"array or a tensor. Pad ragged rows. Received: {', '.join(sorted(others))}"
+            "To swap rows within a batch, each part of the batch must be an array or "
+            f"a tensor. Pad ragged rows. Received: {', '.join(sorted(others))}"
         )
     shapes = [tuple(x.shape) for x in parts]
-    refusal = (
-        "ClipRows swaps rows within a batch, so all parts of a batch must have the "
-        f"rows on their first axis. Received: shapes {shapes}"
-    )
     if () in shapes or len({shape[0] for shape in shapes} - {None}) > 1:
-        raise ValueError(refusal)
-    return batch, rows.shared_count(parts, refusal)
+        raise ValueError(
+            "To swap rows within a batch, all parts of the batch must have the rows "
+            f"on their first axis. Received: shapes {shapes}"
+        )
+    return batch, rows.count(parts[0])
+
+
+def is_uneven(batch: Any, count: Count) -> Condition:
+    """Say whether its parts differ in length, which a trace may not have known."""
+    differs: Any = False
+    for x in _parts(batch):
+        differs = differs | (rows.count(x) != count)
+    return differs
+
+
+def _parts(batch: Any) -> list[Any]:
+    return [x for x in keras.tree.flatten(batch) if x is not None]
 
 
 def numbers(nest: Any, *kinds: str) -> list[Tensor]:
-    """Return the tensors in `nest` that have an axis, and a type such as "float"."""
+    """Return the tensors in `nest` whose rows hold numbers of a type like "float"."""
     return [
         x
         for x in keras.tree.flatten(nest)
-        if rows.is_tensor(x) and len(x.shape)
+        if rows.is_tensor(x) and len(x.shape) and 0 not in tuple(x.shape)[1:]
         if any(kind in internals.dtype_of(x) for kind in kinds)
     ]
 
@@ -45,13 +58,21 @@ def other_axes(x: Tensor) -> range:
     return range(1, len(x.shape))
 
 
-def along_rows(vector: Tensor, x: Tensor) -> Tensor:
-    """Return one value a row, in a shape that broadcasts against `x`."""
-    return vector[(slice(None), *[None] * (len(x.shape) - 1))]
+def along_rows(small: Tensor, x: Tensor) -> Tensor:
+    """Return `small`, with axes added at its end until it has as many as `x`."""
+    return small[(..., *[None] * (len(x.shape) - len(small.shape)))]
 
 
 def any_in_row(flags: Tensor) -> Tensor:
     return rows.sum(ops.cast(flags, "float32"), other_axes(flags)) > 0
+
+
+def is_among(x: Tensor, values: tuple[int, ...]) -> Tensor:
+    return reduce(or_, (x == value for value in values))
+
+
+def how_many(flags: Tensor) -> Tensor:
+    return ops.sum(ops.cast(flags, "float32"))
 
 
 def in_any(flags: list[Tensor], count: Count) -> Tensor:
@@ -66,16 +87,47 @@ def has_nonfinite(nest: Any, count: Count) -> Tensor:
     return in_any([any_in_row(~ops.isfinite(x)) for x in numbers(nest, "float")], count)
 
 
-def taken(nest: Any, positions: Tensor) -> Any:
-    """Return these rows of each tensor, and of its Keras mask."""
-    return map_batch(_with_mask(lambda x: rows.take(x, positions)), nest)
+def may_have(x: Tensor, count: Count) -> bool:
+    """Return False only if it is known that `x` does not have so many rows."""
+    if not len(x.shape):
+        return False
+    counts = rows.count(x), count
+    return not all(isinstance(n, int) for n in counts) or counts[0] == counts[1]
 
 
-def _with_mask(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def apply(x: Any) -> Any:
-        if not len(x.shape):
-            return x
-        mask = spying.mask_of(x)
-        return spying.masked(function(x), mask if mask is None else function(mask))
+def copy_sources(is_kept: Tensor) -> Tensor:
+    """Return each kept row's own position, and that of a kept row for each other.
 
-    return apply
+    Each kept row is copied before any is copied again, which keeps the variance.
+    """
+    is_out = ops.cast(~is_kept, "int32")
+    turns = (rows.running_sum(is_out) - is_out) % ops.maximum(ops.sum(1 - is_out), 1)
+    copies = rows.take(rows.order(is_out), turns)
+    return ops.where(is_kept, rows.positions(rows.count(is_kept)), copies)
+
+
+def rearranged(nest: Any, sources: Tensor) -> Any:
+    """Fill each place with the row at its source. Tensors of other lengths stay."""
+    count = rows.count(sources)
+    shifts = sources - rows.positions(count)
+
+    def take(x: Tensor) -> Tensor:
+        own = rows.count(x)
+        return rows.take(x, rows.positions(own) + rows.fitted(shifts, own))
+
+    return map_batch(partial(_with_mask, take, count), nest)
+
+
+def only(nest: Any, is_kept: Tensor) -> Any:
+    """Return the rows that are kept. This changes shapes, so no trace can do it."""
+    count = rows.count(is_kept)
+    kept = rows.positions(count)[is_kept]
+    return map_batch(partial(_with_mask, lambda x: rows.take(x, kept), count), nest)
+
+
+def _with_mask(function: Callable[[Tensor], Tensor], count: Count, x: Any) -> Any:
+    """Apply `function` to a tensor with so many rows, and to its Keras mask."""
+    if not may_have(x, count):
+        return x
+    mask = spying.mask_of(x)
+    return spying.masked(function(x), mask if mask is None else function(mask))

@@ -2,10 +2,10 @@
 
 A weight of 0 does not stop a NaN, nor keep a row out of `BatchNormalization`, and a
 compiled step cannot change its shapes. So copies of good rows take their places. The
-copies count for nothing in the losses, and are taken out of the metrics again.
+copies count for nothing in the losses, and `metrics.py` keeps them out of the metrics.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,66 +13,84 @@ from typing import Any
 import keras
 
 from keras_clipada._backends import ops, rows
-from keras_clipada._backends.protocols.models import map_batch
 from keras_clipada._keras import internals, model_internals, spying
-from keras_clipada._screening import batches
-from keras_clipada._screening.verdict import Verdict
+from keras_clipada._screening import batches, metrics
 from keras_clipada._types import Tensor
 
 
-def with_copies(batch: Any, is_kept: Tensor) -> Any:
-    """Each good row is copied before any is copied again, which keeps the variance."""
-    is_out = ops.cast(~is_kept, "int32")
-    kept = ops.sum(1 - is_out)
-    turns = (rows.running_sum(is_out) - is_out) % ops.maximum(kept, 1)
-    copies = rows.take(rows.order(is_out), turns)
-    places = rows.positions(rows.count(is_kept))
-    batch = batches.taken(batch, ops.where(is_kept, places, copies))
-    # Where a step must run and be undone, PyTorch's losses would raise at a NaN.
-    return map_batch(partial(_zeros_unless, kept > 0), batch)
-
-
-def _zeros_unless(condition: Tensor, x: Tensor) -> Tensor:
-    return ops.where(condition, x, 0.0) if batches.numbers(x, "float") else x
-
-
 @contextmanager
-def weighing(model: keras.Model, verdict: Verdict, share: Tensor) -> Iterator[None]:
-    """Weigh the rows in the compiled losses. `share` of all replicas' rows is kept."""
+def weighing(
+    model: keras.Model, weights: Tensor, share: Tensor
+) -> Iterator[list[keras.losses.Loss]]:
+    """Weigh the rows in the compiled losses. `share` of all replicas' rows is kept.
+
+    The list that this gives gains each loss when the step uses it.
+    """
     used: list[keras.losses.Loss] = []
-    losses = model_internals.compiled_losses(model)
+
+    def weigh(loss: keras.losses.Loss, *arguments: Any) -> Tensor:
+        used.append(loss)
+        return _weighted_loss(weights, share, loss, *arguments)
+
+    handlers: list[tuple[Any, Callable[..., Any]]] = [
+        (tracker, partial(_for_fewer_rows, share))
+        for tracker in model_internals.loss_trackers(model)
+    ]
+    handlers += [
+        (group, partial(metrics.update_without_copies, group, weights > 0))
+        for group in model_internals.compiled_metrics(model)
+    ]
     with ExitStack() as hooks:
-
-        def hook(owner: Any, name: str, handler: Any, *given: Any) -> None:
-            bound = partial(handler, *given)
-            hooks.enter_context(spying.intercepted(owner, name, bound, rows.uncompiled))
-
-        for loss in losses:
-            is_sum = loss.reduction in ("sum", "none", None)
-            weights = verdict.weights if is_sum else verdict.weights / share
-            hook(loss, "call", _weighted, weights, partial(used.append, loss))
-        for tracker in model_internals.loss_trackers(model):
-            hook(tracker, "update_state", _for_fewer_rows, share)
-        for metrics in model_internals.compiled_metrics(model):
-            hook(metrics, "update_state", _without_copies, metrics, verdict.is_kept)
-        yield
-    if losses and not used:
-        raise ValueError(
-            "ClipRows judges and weighs the rows by the `loss` in `compile`, so the "
-            "model must use that one, as `self.compute_loss` does by default. "
-            f"Received: a {type(model).__name__}, whose step does not"
-        )
+        hooks.enter_context(spying.losses_through(model, weigh, rows.uncompiled))
+        for owner, handler in handlers:
+            hook = spying.intercepted(owner, "update_state", handler, rows.uncompiled)
+            hooks.enter_context(hook)
+        yield used
 
 
-def _weighted(weights: Tensor, note: Any, call: Any, /, *args: Any) -> Any:
-    note()
-    values = call(*args)
-    if not len(values.shape):
-        return values
-    # Values that are not by row stay as they are.
-    factors = rows.fitted(weights, rows.count(values), 1)
-    factors = ops.cast(batches.along_rows(factors, values), internals.dtype_of(values))
-    return spying.masked(values * factors, spying.mask_of(values))
+def _weighted_loss(
+    weights: Tensor,
+    share: Tensor,
+    loss: keras.losses.Loss,
+    y: Any,
+    predictions: Any,
+    sample_weight: Any,
+) -> Tensor:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        values = loss.call(*args, **kwargs)
+        if not rows.is_tensor(values) or not len(values.shape):
+            return values
+        factors, masks = weights, [spying.mask_of(predictions), spying.mask_of(values)]
+        if loss.reduction not in ("sum", "none", None):
+            by_weight = loss.reduction == "mean_with_sample_weight"
+            parts = [*masks, sample_weight if by_weight else None]
+            factors = weights * _mean_correction(weights > 0, share, parts)
+        # Values that are not by row stay as they are.
+        factors = rows.fitted(factors, rows.count(values), 1)
+        factors = ops.cast(factors, internals.dtype_of(values))
+        return spying.masked(values * batches.along_rows(factors, values), masks[1])
+
+    return spying.twin(loss, call=call)(y, predictions, sample_weight)
+
+
+def _mean_correction(is_kept: Tensor, share: Tensor, parts: list[Any]) -> Tensor:
+    """Return the factor that takes the copies out of the divisor of a mean.
+
+    Keras divides by the sum of the product of these masks and weights, if any.
+    """
+    kept, count = ops.cast(is_kept, "float32"), rows.count(is_kept)
+    parts = [x for x in parts if rows.is_tensor(x) and batches.may_have(x, count)]
+    if not parts:
+        return 1 / share
+    deepest = max(parts, key=lambda x: len(x.shape))
+    product = ops.cast(1.0, "float32")
+    for x in parts:
+        product = product * batches.along_rows(ops.cast(x, "float32"), deepest)
+    sizes = rows.fitted(rows.sum(product, batches.other_axes(product)), count, 1)
+    # A replica counts by its number of kept rows, as it does without masks.
+    of_kept = ops.sum(kept * sizes) * ops.sum(0 * kept + 1)
+    ratio = ops.sum(sizes) * ops.sum(kept) / of_kept
+    return ops.where(ops.isfinite(ratio), ratio, 1.0) / share
 
 
 def _for_fewer_rows(
@@ -81,35 +99,3 @@ def _for_fewer_rows(
     if sample_weight is not None:
         sample_weight = share * ops.cast(sample_weight, "float32")
     return update(values, sample_weight=sample_weight)
-
-
-def _without_copies(
-    metrics: keras.metrics.Metric,
-    is_kept: Tensor,
-    update: Any,
-    /,
-    y_true: Any,
-    y_pred: Any,
-    sample_weight: Any = None,
-) -> None:
-    """Many metrics take no weights by row, but their variables are sums over rows.
-
-    So one good row fills all the places, and its part is then subtracted.
-    """
-    is_out = ops.cast(~is_kept, "int32")
-    places = rows.positions(rows.count(is_kept))
-    one = rows.take(rows.order(is_out), 0 * places)
-    batch = y_true, y_pred, sample_weight
-    update(*batches.taken(batch, ops.where(is_kept, places, one)))
-    before = list(map(ops.read_copy, metrics.variables))
-    update(*batches.taken(batch, one))
-
-    copies, size = ops.sum(is_out), ops.maximum(ops.sum(0 * places + 1), 1)
-    for variable, old in zip(metrics.variables, before, strict=True):
-        dtype, whole = internals.dtype_of(variable), ops.read(variable) - old
-        if "int" in dtype:
-            each = whole // ops.cast(size, dtype)
-        else:
-            # A correlation, for example, is NaN over equal rows.
-            each = ops.where(ops.isfinite(whole), whole, 0.0) / ops.cast(size, dtype)
-        ops.assign(variable, old - each * ops.cast(copies, dtype))

@@ -1,146 +1,168 @@
-"""The work of `ClipRows` around one step, and its counts."""
+"""The work of `ClipRows` around one step."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import keras
 
 from keras_clipada._backends import ops
-from keras_clipada._backends.protocols.fit import Screen
+from keras_clipada._backends.protocols.fit import Decision, Screen
 from keras_clipada._keras import internals, model_internals
 from keras_clipada._screening import batches, cleaning
+from keras_clipada._screening.counts import Counts
 from keras_clipada._screening.probe import Probe
 from keras_clipada._screening.verdict import Verdict, judge
+from keras_clipada._screening.wildness import HISTORY_SIZE
 from keras_clipada._types import Tensor
 
-# After so many failed batches in a row, the fault is the model's.
-FAILURES = 3
-
-
-class Counts(NamedTuple):
-    """Numbers of rows, apart from the last two.
-
-    Attributes:
-        bad_data: Left out for a NaN or an infinity in its data.
-        bad_result: Left out for one that the model or the loss made.
-        wild: Left out for features that make its activations or its loss wild.
-        stranded: Good, but in a batch of which one replica had no good row.
-        failures: The latest batches in a row in which the model gave no row a finite
-            result, though some had finite data.
-    """
-
-    rows: Any = 0
-    bad_data: Any = 0
-    bad_result: Any = 0
-    wild: Any = 0
-    stranded: Any = 0
-    clipped: Any = 0
-    batches: Any = 0
-    failures: Any = 0
-
-    @property
-    def left_out(self) -> Any:
-        return self.bad_data + self.bad_result + self.wild + self.stranded
+_UNUSED_LOSS = (
+    "the loss of the model's own step, which is not the one from `compile`. It cannot "
+    "clip a wild target there. Have the step call `self.compute_loss`"
+)
 
 
 class _Tally(NamedTuple):
-    rows: Tensor
-    kept: Tensor
-    bad_data: Tensor
-    bad_result: Tensor
-    clipped: Tensor
+    """What replicas add up. `idle_replicas` have rows, and keep none of them."""
+
+    counts: Counts
+    sound: Tensor
     idle_replicas: Tensor
+    history_change: Tensor
 
     @classmethod
-    def of(cls, total: Tensor) -> "_Tally":
-        return cls(*(total[i] for i in range(len(cls._fields))))
+    def of(cls, total: Tensor) -> Self:
+        size = len(Counts._fields)
+        counts = Counts(*(total[i] for i in range(size)))
+        return cls(counts, total[size], total[size + 1], total[size + 2 :])
+
+    @property
+    def kept(self) -> Tensor:
+        return self.counts.rows - self.counts.left_out
 
 
 class RowScreen(Screen):
-    """With no `factor` it serves validation, and leaves out only non-finite rows."""
+    """With no `factor` it serves validation, and leaves out only non-finite rows.
+
+    Attributes:
+        blind_spots: What it could not judge. Each follows "is not watching".
+    """
 
     def __init__(self, model: keras.Model, factor: float | None) -> None:
         self._model, self._factor = model, factor
         self._probe = Probe(model, trains=factor is not None)
-        self._has_run = False
+        self.blind_spots = self._probe.blind_spots
         with model_internals.creating_for(model):
-            self._counts = keras.Variable(
-                "zeros", (len(Counts._fields),), "int", trainable=False, name="rows"
-            )
+            self._counts = _zeros("rows", (len(Counts._fields),), "int")
+            self._history = _zeros("history", (HISTORY_SIZE,), "float32")
+            self._failed_batches = _zeros("failed_batches", (), "int")
 
-    def reset(self) -> None:
+    def forget(self) -> None:
+        """Start on new data."""
+        for variable in self.own_variables():
+            variable.assign(keras.ops.zeros(variable.shape, variable.dtype))
+
+    def reset_counts(self) -> None:
         self._counts.assign([0] * len(Counts._fields))
 
     def fetch(self) -> Counts:
         return Counts(*self._counts.numpy().tolist())
 
     def own_variables(self) -> list[keras.Variable]:
-        return [self._counts]
+        return [self._counts, self._history, self._failed_batches]
 
-    def examine(self, batch: Any) -> tuple[tuple[Any, Verdict], Tensor]:
-        batch, count = batches.as_tensors(batch)
-        verdict = judge(self._probe, batch, count, self._factor)
-        is_kept, is_bad = verdict.is_kept, ~verdict.is_finite
-        flags = (
-            is_kept | ~is_kept,
-            is_kept,
-            is_bad & verdict.has_nonfinite,
-            is_bad & ~verdict.has_nonfinite,
-            is_kept & (verdict.weights < 1),
-            ops.any(~is_kept) & ~ops.any(is_kept),
-        )
-        tally = ops.stack([ops.sum(ops.cast(each, "float32")) for each in flags])
-        return (batch, verdict), tally
+    def examine(self, batch: Any) -> tuple[tuple[Any, Tensor | None], Tensor]:
+        history, failed = ops.read(self._history), ops.read(self._failed_batches)
+        try:
+            rows, count = batches.as_tensors(batch)
+            verdict = judge(self._probe, rows, count, self._factor, history, failed)
+        except Exception as error:
+            # This ran the user's code in a way that Keras does not. If the fault is
+            # that code's, the step raises the error again.
+            self.blind_spots.add(_failure(error))
+            nothing = ops.cast([0.0] * (len(Counts._fields) + 2), "float32")
+            return (batch, None), ops.concatenate([nothing, 0 * history])
+        return (rows, verdict.weights), _tally(verdict)
 
-    def is_usable(self, total: Tensor) -> Tensor:
-        return _Tally.of(total).idle_replicas == 0
+    def decide(self, total: Tensor) -> Decision:
+        tally = _Tally.of(total)
+        touched = tally.counts.left_out + tally.counts.clipped
+        return Decision(total, tally.idle_replicas == 0, touched == 0)
 
     @contextmanager
-    def cleaned(self, finding: tuple[Any, Verdict], total: Tensor) -> Iterator[Any]:
-        (batch, verdict), tally = finding, _Tally.of(total)
-        is_clean = (tally.kept == tally.rows) & (tally.clipped == 0)
-        # A first step finds out whether the model uses its compiled loss.
-        if ops.peek(is_clean) and self._has_run:
+    def cleaned(
+        self, finding: tuple[Any, Tensor | None], decision: Decision
+    ) -> Iterator[Any]:
+        batch, weights = finding
+        if weights is None or ops.peek(decision.is_clean):
             yield batch
             return
-        share = ops.maximum(tally.kept, 1.0) / ops.maximum(tally.rows, 1.0)
-        with cleaning.weighing(self._model, verdict, share):
-            yield cleaning.with_copies(batch, verdict.is_kept)
-        self._has_run = True
+        tally = _Tally.of(decision.total)
+        share = ops.maximum(tally.kept, 1.0) / ops.maximum(tally.counts.rows, 1.0)
+        with cleaning.weighing(self._model, weights, share) as used:
+            yield batches.rearranged(batch, batches.copy_sources(weights > 0))
+        if model_internals.compiled_losses(self._model) and not used:
+            self.blind_spots.add(_UNUSED_LOSS)
 
     def record(self, total: Tensor) -> None:
-        tally, is_usable = _Tally.of(total), self.is_usable(total)
-        has_failed = (tally.kept == 0) & (tally.bad_result > 0)
-        failures = ops.cast(ops.read(self._counts)[-1], "float32")
-        change = Counts(
-            rows=tally.rows,
-            bad_data=ops.where(has_failed, 0.0, tally.bad_data),
-            bad_result=tally.bad_result + ops.where(has_failed, tally.bad_data, 0.0),
-            wild=tally.rows - tally.kept - tally.bad_data - tally.bad_result,
+        tally = _Tally.of(total)
+        counts, is_usable = tally.counts, tally.idle_replicas == 0
+        change = counts._replace(
             stranded=ops.where(is_usable, 0.0, tally.kept),
-            clipped=ops.where(is_usable, tally.clipped, 0.0),
-            batches=0 * failures + 1,
-            failures=ops.where(
-                tally.kept > 0, -failures, ops.cast(has_failed, "float32")
-            ),
+            clipped=ops.where(is_usable, counts.clipped, 0.0),
         )
         dtype = internals.dtype_of(self._counts)
         ops.add(self._counts, ops.cast(ops.stack(list(change)), dtype))
+        ops.add(self._history, tally.history_change)
+        # A batch of which no row has finite data says nothing about the model.
+        has_failed = counts.bad_result + counts.unexplained + counts.unjudged > 0
+        failed = ops.read(self._failed_batches) + ops.cast(has_failed, dtype)
+        ops.assign(self._failed_batches, ops.where(tally.sound > 0, 0, failed))
 
-    def logs(self, logs: Any, total: Tensor) -> Any:
-        is_usable = self.is_usable(total)
-        if ops.peek(is_usable) or not isinstance(logs, dict | None):
+    def logs(self, logs: Any, decision: Decision) -> Any:
+        if ops.peek(decision.is_usable) or not isinstance(logs, dict | None):
             return logs
         results = model_internals.metric_results(self._model)
-        shown = {
-            name: ops.where(is_usable, value, results[name])
+        if logs is None:
+            return results
+        return {
+            name: keras.ops.where(decision.is_usable, value, results[name])
             if name in results
             else value
-            for name, value in (logs or results).items()
+            for name, value in logs.items()
         }
-        if "loss" in shown:
-            # As it would be without us, so that `TerminateOnNaN` ends the run.
-            has_diverged = ops.read(self._counts)[-1] >= FAILURES
-            shown["loss"] = ops.where(has_diverged, float("nan"), shown["loss"])
-        return shown
+
+
+def _zeros(name: str, shape: tuple[int, ...], dtype: str) -> keras.Variable:
+    return keras.Variable("zeros", shape, dtype, trainable=False, name=name)
+
+
+def _tally(verdict: Verdict) -> Tensor:
+    """Return one replica's `_Tally`, as a vector."""
+    faults, is_kept = verdict.faults, verdict.weights > 0
+    flags = Counts(
+        rows=is_kept | ~is_kept,
+        bad_data=faults.bad_data,
+        bad_label=faults.bad_label,
+        bad_result=faults.bad_result,
+        unexplained=faults.unexplained,
+        wild=faults.is_sound & ~is_kept,
+        stranded=is_kept & ~is_kept,  # Only the sum over replicas shows these.
+        clipped=is_kept & (verdict.weights < 1),
+        spared=verdict.is_spared,
+        unjudged=faults.unjudged,
+    )
+    sums = ops.row_sums(ops.cast(ops.stack([*flags, faults.is_sound]), "float32"))
+    is_idle = ops.cast(ops.any(~is_kept) & ~ops.any(is_kept), "float32")
+    return ops.concatenate([sums, is_idle[None], verdict.history_change])
+
+
+def _failure(error: Exception) -> str:
+    # Keras puts a long account of the call around the error's own words.
+    words = re.search("\x1b\\[1m(.*?)\x1b\\[0m", str(error), re.DOTALL)
+    cause = (words[1] if words else str(error)).strip().partition("\n")[0]
+    return (
+        "these rows, because it could not run the model and its loss on them in "
+        f"inference mode ({type(error).__name__}: {cause})"
+    )

@@ -5,8 +5,6 @@ is wild as well, so a long tail under a logarithm does no harm. And a wild respo
 alone is not enough, so a rare class or a sparse amount does none either.
 """
 
-from functools import reduce
-from operator import or_
 from typing import Any, NamedTuple
 
 from keras_clipada._backends import ops, rows
@@ -23,6 +21,8 @@ _FENCE = 0.25
 # The width of a column that is mostly 0, or mostly one value, in sizes of its entries.
 _SPARSE_WIDTH = 20
 _MOST_SKEW = 10.0
+# An entry is far out if it lies this many times as far away as the fence.
+_FAR = 4
 _PLACEHOLDERS = (-99, -999, -9999, -99999, -999999)
 
 
@@ -31,52 +31,61 @@ class Suspects(NamedTuple):
 
     Attributes:
         rows: Says of each row whether it is a suspect.
+        far: And whether it is far beyond a fence.
         placeholders: And whether it holds a number such as -999.
         skew: The largest ratio between the quartiles of a positive column.
+        tables: The columns that were looked at. They are finite.
     """
 
     rows: Tensor
+    far: Tensor
     placeholders: Tensor
     skew: Tensor
+    tables: list[Tensor]
 
 
 def suspects(nest: Any, count: Count, factor: float) -> Suspects:
-    tables = map(_as_table, batches.numbers(nest, "float", "int"))
+    tables = [as_table(x, count) for x in batches.numbers(nest, "float", "int")]
     each = [_in_table(table, count, factor) for table in tables]
     skew = ops.max(ops.stack([ops.cast(1.0, "float32"), *(s.skew for s in each)]))
     return Suspects(
         rows=batches.in_any([s.rows for s in each], count),
+        far=batches.in_any([s.far for s in each], count),
         placeholders=batches.in_any([s.placeholders for s in each], count),
         skew=ops.minimum(skew, _MOST_SKEW),
+        tables=tables,
     )
 
 
-def _as_table(x: Tensor) -> Tensor:
+def as_table(x: Tensor, count: Count) -> Tensor:
     """An image or a sequence becomes the highest and lowest value of each channel."""
-    x = ops.cast(x, "float32")
-    x = ops.where(ops.isfinite(x), x, 0.0)
-    if len(x.shape) <= 2:
-        return x if len(x.shape) == 2 else x[:, None]
-    inner = batches.other_axes(x)[:-1]
-    return ops.concatenate([rows.max(x, inner), -rows.max(-x, inner)])
+    x = _finite(ops.cast(x, "float32"))
+    if len(x.shape) > 2:
+        inner = batches.other_axes(x)[:-1]
+        x = _finite(ops.concatenate([rows.max(x, inner), -rows.max(-x, inner)]))
+    return rows.fitted(x if len(x.shape) == 2 else x[:, None], count)
+
+
+def _finite(x: Tensor) -> Tensor:
+    return ops.where(ops.isfinite(x), x, 0.0)
 
 
 def _in_table(table: Tensor, count: Count, factor: float) -> Suspects:
     places = rows.positions(_SAMPLE)
     spaced = ops.maximum(places * count // _SAMPLE, places)
-    sample = rows.take(rows.with_zero_row(table), ops.minimum(spaced, count))
+    sample = rows.take(rows.with_row(table, 0), ops.minimum(spaced, count))
     filled = rows.sum(ops.cast(sample != 0, "int32"), [0])
     high, low = _quartile(sample, filled), -_quartile(-sample, filled)
 
     is_dense = 2 * filled >= ops.sum(ops.cast(places < count, "int32"))
     size = ops.maximum(ops.maximum(high, -low), 1.0)
     width = ops.where(is_dense & (high > low), high - low, _SPARSE_WIDTH * size)
-    reach = _FENCE * factor * width
-    is_beyond = (table > high + reach) | (table < low - reach)
-    odd = batches.any_in_row(is_beyond & (table != 0) & (filled >= _FEWEST))
-    placeholders = batches.any_in_row(reduce(or_, (table == p for p in _PLACEHOLDERS)))
+    beyond = ops.maximum(table - high, low - table) / (_FENCE * factor * width)
+    beyond = rows.max(ops.where((table != 0) & (filled >= _FEWEST), beyond, 0.0), [1])
+    placeholders = batches.any_in_row(batches.is_among(table, _PLACEHOLDERS))
     skew = ops.max(ops.where((low > 0) & (filled > 0), high / low, 1.0))
-    return Suspects(odd | placeholders, placeholders, skew)
+    is_suspect = (beyond > 1) | placeholders
+    return Suspects(is_suspect, beyond > _FAR, placeholders, skew, [table])
 
 
 def _quartile(sample: Tensor, filled: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
-"""Class labels that no output stands for. One backend raises, another ignores them."""
+"""Finds the rows whose class label no output stands for, by a mark in their loss."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -9,40 +8,20 @@ import keras
 import numpy as np
 
 from keras_clipada._keras import model_internals, spying
-
-# The loss of such a label. A NaN would outlast a mask or a weight of 0, and this does
-# not. It is still far below any real loss after other weights and means.
-_MARK, _STILL_MARKED = -1e30, -1e15
+from keras_clipada._screening import labels
 
 
-@contextmanager
-def marking_bad_labels(model: keras.Model) -> Iterator[None]:
+def marking_bad_labels(model: keras.Model) -> AbstractContextManager[None]:
     """Have each sparse cross-entropy give a mark in place of such a label's loss."""
-    with ExitStack() as stack:
-        for loss in _sparse_losses(model):
-            call = partial(_marked, loss.call, model_internals.loss_options(loss))
-            stack.enter_context(spying.replaced(loss, "call", call))
-        yield
+    return spying.losses_through(model, _marking)
 
 
 def has_mark(model: keras.Model, losses: np.ndarray) -> np.ndarray:
-    return (losses < _STILL_MARKED) & bool(_sparse_losses(model))
+    can_mark = any(map(labels.is_sparse, model_internals.compiled_losses(model)))
+    return (losses < labels.STILL_MARKED) & can_mark
 
 
-def _sparse_losses(model: keras.Model) -> list[keras.losses.Loss]:
-    sparse = keras.losses.sparse_categorical_crossentropy
-    losses = model_internals.compiled_losses(model)
-    return [loss for loss in losses if getattr(loss, "fn", None) is sparse]
-
-
-def _marked(
-    call: Callable[[Any, Any], Any], options: dict[str, Any], y: Any, predictions: Any
-) -> Any:
-    classes = keras.ops.shape(predictions)[options.get("axis", -1)]
-    is_class = (y >= 0) & (y < keras.ops.cast(classes, y.dtype))
-    if (ignored := options.get("ignore_class")) is not None:
-        is_class = is_class | (y == ignored)
-    losses = call(keras.ops.where(is_class, y, 0), predictions)
-    is_class = keras.ops.reshape(is_class, keras.ops.shape(losses))
-    marked = keras.ops.where(is_class, losses, _MARK)
-    return spying.masked(marked, spying.mask_of(losses))
+def _marking(loss: keras.losses.Loss, *arguments: Any) -> Any:
+    if labels.is_sparse(loss):
+        loss = spying.twin(loss, call=partial(labels.marked, loss, loss.call))
+    return loss(*arguments)

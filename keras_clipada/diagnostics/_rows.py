@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from keras_clipada._backends import models
+from keras_clipada._backends import models, ops
 from keras_clipada._clipping.norms import SHRINK
 from keras_clipada._keras import internals
 from keras_clipada._screening.batches import as_tensors
 from keras_clipada._screening.probe import Probe
 from keras_clipada._screening.verdict import judge
+from keras_clipada._screening.wildness import HISTORY_SIZE
+from keras_clipada._types import Tensor
 from keras_clipada.diagnostics._gradients import lower_scales
 from keras_clipada.diagnostics._labels import has_mark
 from keras_clipada.diagnostics._minibatches import Batch
@@ -93,14 +95,22 @@ def screened_rows(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows that `ClipRows` would leave out, and those it would clip."""
     probe = Probe(model, trains=True)
-    weights_of = models.compiled(
-        model, lambda batch: judge(probe, *as_tensors(batch), factor).weights
-    )
-    left_out, clipped = [], []
-    for rows, batch in source.as_in_fit():
-        weights = keras.ops.convert_to_numpy(weights_of(tuple(batch.as_tensors())))
-        left_out.append(rows[weights == 0])
-        clipped.append(rows[(weights > 0) & (weights < 1)])
+
+    def examine(given: tuple[Any, Tensor]) -> tuple[Tensor, Tensor]:
+        batch, history = given
+        failed_batches = ops.cast(0, "int32")
+        verdict = judge(probe, *as_tensors(batch), factor, history, failed_batches)
+        return verdict.weights, history + verdict.history_change
+
+    compiled, history = models.compiled(model, examine), keras.ops.zeros(HISTORY_SIZE)
+    # The first pass learns whether wild rows are signal, as a first epoch would.
+    for _ in range(2):
+        left_out, clipped = [], []
+        for rows, batch in source.as_in_fit():
+            weights, history = compiled((tuple(batch.as_tensors()), history))
+            weights = keras.ops.convert_to_numpy(weights)
+            left_out.append(rows[weights == 0])
+            clipped.append(rows[(weights > 0) & (weights < 1)])
     return np.sort(np.concatenate(left_out)), np.sort(np.concatenate(clipped))
 
 

@@ -11,7 +11,8 @@ from keras_clipada import _checks
 from keras_clipada._backends import ops
 from keras_clipada._keras import model_internals, model_link
 from keras_clipada._keras.model_link import Phase
-from keras_clipada._screening.screen import FAILURES, Counts, RowScreen
+from keras_clipada._screening.counts import Counts
+from keras_clipada._screening.screen import RowScreen
 from keras_clipada.diagnostics import _row_messages as messages
 from keras_clipada.diagnostics._lending import Lender
 
@@ -21,11 +22,15 @@ class ClipRows(model_link.LinkedCallback):
 
     Before each step, one more forward pass looks at each row:
 
-    - If its activations or its loss are not finite, it is left out.
+    - If its activations or its loss are not finite, or its label is not one of the
+      classes, it is left out.
     - If a feature is out of place in its column, and the row's activations or its loss
       are wild, it is left out.
     - If its target is out of place and its loss is wild, it is clipped: it gets a
       weight that bounds its loss and its pull.
+
+    Once wild rows prove to be real events, whose features and targets go together, they
+    are kept. Where it cannot judge, it does what Keras does, and warns once.
 
     A row that is left out reaches no gradient, no layer's state and no logged number.
     In validation, only rows that are not finite are left out. Each epoch's logs get
@@ -63,23 +68,23 @@ class ClipRows(model_link.LinkedCallback):
         self._validation: Counts | None = None
         self._totals = {"train": Counts(), "test": Counts()}
         self._has_warned: set[str] = set()
+        self._unwatched: set[Phase] = set()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        _check_has_call(self._screened)
         self._is_fitting = True
+        self._screen("train").forget()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._screen("train").reset()
+        self._screen("train").reset_counts()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        Lender.of(self._screened, "train").lend(screen=self._screen("train"))
+        self._lend("train")
 
     def on_test_begin(self, logs: Any = None) -> None:
-        _check_has_call(self._screened)
-        self._screen("test").reset()
+        self._screen("test").forget()
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
-        Lender.of(self._screened, "test").lend(screen=self._screen("test"))
+        self._lend("test")
 
     def on_test_end(self, logs: Any = None) -> None:
         self._validation = counts = self._screen("test").fetch()
@@ -88,7 +93,7 @@ class ClipRows(model_link.LinkedCallback):
         if counts.rows and counts.left_out == counts.rows:
             # `evaluate` would return a loss of 0, and takes no changes from a callback.
             raise ValueError(messages.nothing_to_evaluate(counts))
-        self._close("test", counts, {})
+        self._close("test", counts, logs or {})
         self._summarize("test")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -96,7 +101,7 @@ class ClipRows(model_link.LinkedCallback):
         counts = self._close("train", self._screen("train").fetch(), logs)
         logs.update(rows_left_out=counts.left_out, rows_clipped=counts.clipped)
         if self._validation is not None:
-            counts = self._close("test", self._validation, logs)
+            counts = self._close("test", self._validation, logs, "val_")
             logs["val_rows_left_out"], self._validation = counts.left_out, None
 
     def on_train_end(self, logs: Any = None) -> None:
@@ -106,48 +111,74 @@ class ClipRows(model_link.LinkedCallback):
         model, factor = self._screened, self.factor if phase == "train" else None
         return Lender.of(model, phase).part(factor, lambda: RowScreen(model, factor))
 
-    def _close(self, phase: Phase, counts: Counts, logs: dict[str, Any]) -> Counts:
+    def _lend(self, phase: Phase) -> None:
+        """Put the screen into the next step, if that is possible."""
+        if phase in self._unwatched:
+            return
+        model, screen = self._screened, self._screen(phase)
+        self._name_blind_spots(screen)
+        if not model_internals.has_call(model):
+            return self._stand_aside(phase, messages.NO_CALL)
+        if phase == "test" and model_link.has_own_function(model, phase):
+            return self._stand_aside(phase, messages.own_function(phase))
+        try:
+            Lender.of(model, phase).lend(screen=screen)
+        except model_link.OwnFunctionError:
+            self._stand_aside(phase, messages.own_function(phase))
+
+    def _stand_aside(self, phase: Phase, subject: str) -> None:
+        self._unwatched.add(phase)
+        self._say_unwatched(subject)
+
+    def _close(
+        self, phase: Phase, counts: Counts, logs: dict[str, Any], prefix: str = ""
+    ) -> Counts:
         """End one pass over the data. Return the counts that are the rows' fault."""
-        has_no_loss = counts.rows > 0 and counts.left_out == counts.rows
-        if counts.left_out and self._has_lost_its_weights(counts):
-            counts, has_no_loss = counts._replace(bad_data=0, bad_result=0), True
-            self._warn_once("model", messages.DIVERGED)
-        elif counts.failures and counts.failures >= min(FAILURES, counts.batches):
-            counts, has_no_loss = counts._replace(bad_result=0), True
-            self._warn_once("model", messages.FAILS_ON_ALL_ROWS)
-        if has_no_loss:
+        self._name_blind_spots(self._screen(phase))
+        has_no_rows = counts.rows > 0 and counts.left_out == counts.rows
+        if has_no_rows:
             # A mean over no rows reads 0, which would pass for the best loss so far.
-            prefix = "" if phase == "train" else "val_"
             names = [prefix + name for name in self.model.get_metrics_result()]
             logs.update({name: math.nan for name in names if name in logs})
+        if has_no_rows or counts.unjudged:
+            counts = self._blame_model(counts, logs.get(f"{prefix}loss", 0.0))
         if warning := messages.too_many(phase, counts):
             self._warn_once(phase, warning)
         self._totals[phase] = Counts(*np.add(self._totals[phase], counts).tolist())
         return counts
 
-    def _has_lost_its_weights(self, counts: Counts) -> bool:
-        if not counts.failures and counts.left_out < counts.rows:
-            return False
+    def _blame_model(self, counts: Counts, loss: Any) -> Counts:
+        """Warn if the model is at fault, and then take that off the rows' counts."""
         weights = self.model.trainable_weights
-        return any(ops.any(~ops.isfinite(ops.read(v))) for v in weights)
+        has_failed = counts.bad_result or counts.unjudged
+        if any(ops.any(~ops.isfinite(ops.read(v))) for v in weights):
+            self._warn_once("model", messages.DIVERGED)
+        elif has_failed and not np.isfinite(loss).all():
+            self._warn_once("model", messages.FAILS_ON_ALL_ROWS)
+        else:
+            if counts.unjudged:
+                self._say_unwatched(messages.UNJUDGED)
+            return counts
+        return counts._replace(bad_data=0, bad_result=0)
 
-    def _warn_once(self, subject: str, message: str) -> None:
+    def _name_blind_spots(self, screen: RowScreen) -> None:
+        for subject in sorted(screen.blind_spots):
+            self._say_unwatched(subject)
+
+    def _say_unwatched(self, subject: str) -> None:
+        self._warn_once(subject, messages.not_watching(subject), UserWarning)
+
+    def _warn_once(
+        self, subject: str, message: str, category: type[Warning] = RuntimeWarning
+    ) -> None:
         if subject not in self._has_warned:
             self._has_warned.add(subject)
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warnings.warn(message, category, stacklevel=2)
 
     def _summarize(self, *phases: Phase) -> None:
         is_verbose = bool((self.params or {}).get("verbose"))
         for phase in phases:
             counts = self._totals[phase]
-            if counts.left_out or counts.clipped or (counts.rows and is_verbose):
+            has_news = counts.left_out or counts.clipped or counts.spared
+            if has_news or (counts.rows and is_verbose):
                 print(messages.summary(phase, counts))
-
-
-def _check_has_call(model: keras.Model) -> None:
-    if not model_internals.has_call(model):
-        raise ValueError(
-            "ClipRows judges a row by calling the model on it, so the model needs a "
-            "`call` method. For a GAN or another model that has only a `train_step`, "
-            f"use NonFiniteGuard. Received: a {type(model).__name__}, which has none"
-        )

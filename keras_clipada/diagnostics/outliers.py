@@ -188,11 +188,12 @@ def gradient_outliers(
             stacklevel=2,
         )
     progress = keras.utils.Progbar(len(source), verbose=int(verbose), unit_name="batch")
-    with measuring(model, source), marking_bad_labels(model):
+    with measuring(model, source):
         assign_missing_statistics(model, source)
-        for norms in row_norms(model, raw.everything()):
-            tally.add(norms)
-            progress.add(1)
+        with marking_bad_labels(model):
+            for norms in row_norms(model, raw.everything()):
+                tally.add(norms)
+                progress.add(1)
         left_out = clipped = None
         if clip_rows:
             left_out, clipped = screened_rows(model, source, clip_rows.factor)

@@ -1,7 +1,7 @@
 """Around a step on JAX, which takes the model's state and returns the next."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -77,16 +77,17 @@ def screened(model: keras.Model, screen: Screen, step: Step) -> Step:
         with _Holding(groups, (*state, values)):
             # Under `jit`, the batch has the rows of all devices.
             finding, total = screen.examine(batch)
+        decision = screen.decide(total)
 
         def take() -> Any:
-            with screen.cleaned(finding, total) as rows:
+            with screen.cleaned(finding, decision) as rows:
                 logs, after = step.run(tuple(state), rows)
             return logs, tuple(map(list, after))
 
-        logs, after = _only_if(model, screen.is_usable(total), take, tuple(state))
+        logs, after = _only_if(model, decision.is_usable, take, tuple(state))
         with _Holding(groups, (*after, values)) as scope:
             screen.record(total)
-            return screen.logs(logs, total), _join(*scope.state())
+            return screen.logs(logs, decision), _join(*scope.state())
 
     return Step(step.phase, run, (*step.own, *own))
 
@@ -119,7 +120,7 @@ def _groups(model: keras.Model, step: Step) -> list[Sequence[Variable]]:
 
 
 def _only_if(
-    model: keras.Model, condition: Tensor, take: Callable[[], Any], state: Any
+    model: keras.Model, condition: Any, take: Callable[[], Any], state: Any
 ) -> Any:
     """Return the logs and the state of `take`, or else the state as it was.
 
@@ -128,11 +129,18 @@ def _only_if(
     """
     if ops.is_concrete(condition):
         return take() if condition else (None, state)
+    given = set(map(id, jax.tree.leaves(state)))
     chosen: dict[int, Tensor] = {}
 
-    def apply_if(apply: Any, slots: Any, gradients: Any, weights: Any) -> Any:
-        update = partial(apply, slots, gradients, weights)
-        result = ops.compute_if(condition, update, (list(weights), list(slots)))
+    def apply_if(
+        apply: Any, /, optimizer_variables: Any, grads: Any, trainable_variables: Any
+    ) -> Any:
+        update = partial(apply, optimizer_variables, grads, trainable_variables)
+        before = list(trainable_variables), list(optimizer_variables)
+        # A step of the user's may give the optimizer other weights than those it got.
+        if not given.issuperset(map(id, jax.tree.leaves(before))):
+            return update()
+        result = ops.compute_if(condition, update, before)
         chosen.update((id(x), x) for x in jax.tree.leaves(result))
         return result
 
@@ -141,12 +149,10 @@ def _only_if(
             new if new is old or id(new) in chosen else ops.where(condition, new, old)
         )
 
-    # A step of the user's may give the optimizer other weights than those it got.
-    with (
-        nullcontext()
-        if model_internals.has_own_train_step(model) or not model.optimizer
-        else spying.intercepted(model.optimizer, "stateless_apply", apply_if)
-    ):
+    with ExitStack() as hooks:
+        for optimizer in filter(None, [model.optimizer]):
+            hook = spying.intercepted(optimizer, "stateless_apply", apply_if)
+            hooks.enter_context(hook)
         logs, after = take()
     return logs, jax.tree.map(select, after, state)
 

@@ -15,7 +15,8 @@ from keras_clipada._types import Tensor
 
 count: Any = len
 beside = jnp.column_stack
-lenient = nullcontext
+ignores_bad_labels = True
+lenient = without_side_effects = nullcontext
 order = jnp.argsort
 running_sum = jnp.cumsum
 
@@ -30,20 +31,16 @@ def is_tensor(x: Any) -> bool:
     return isinstance(x, jax.Array)
 
 
-def shared_count(parts: list[Tensor], refusal: str) -> Count:
-    return count(parts[0])
-
-
 def positions(count: Count) -> Tensor:
     return jnp.arange(count, dtype="int32")
 
 
-def fitted(vector: Any, count: Count, otherwise: int = 0) -> Tensor:
-    return vector if len(vector) == count else jnp.full(count, otherwise, vector.dtype)
+def fitted(x: Any, count: Count, otherwise: int = 0) -> Tensor:
+    return x if len(x) == count else jnp.full((count, *x.shape[1:]), otherwise, x.dtype)
 
 
-def with_zero_row(table: Tensor) -> Tensor:
-    return jnp.pad(table, [(0, 1), (0, 0)])
+def with_row(table: Tensor, value: float) -> Tensor:
+    return jnp.pad(table, [(0, 1), (0, 0)], constant_values=value)
 
 
 def take(x: Tensor, positions: Tensor) -> Tensor:

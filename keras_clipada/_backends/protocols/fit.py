@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import keras
 
 from keras_clipada._keras import internals, model_internals
-from keras_clipada._keras.model_link import Phase, StepFunction, has_own_train_function
-from keras_clipada._types import Tensor, Variable
+from keras_clipada._keras.model_link import Phase, StepFunction, has_own_function
+from keras_clipada._types import Condition, Tensor, Variable
 
 # From the values of some variables to a tensor, and new values for the first few.
 Reading: TypeAlias = Callable[[list[Tensor]], tuple[Tensor, list[Tensor]]]
@@ -19,12 +19,27 @@ Reading: TypeAlias = Callable[[list[Tensor]], tuple[Tensor, list[Tensor]]]
 class Step(NamedTuple):
     """A model's work on one batch. `run` has the arguments of the backend's own step.
 
-    `own` has the variables that it writes, and that the model does not hold.
+    `own` has the variables that it writes, and that the model does not hold. If it
+    `is_compiled` in parts, Keras must not compile it as a whole.
     """
 
     phase: Phase
     run: Callable[..., Any]
     own: tuple[keras.Variable, ...] = ()
+    is_compiled: bool = False
+
+
+class Decision(NamedTuple):
+    """What follows from the `total` of all replicas' tallies.
+
+    Attributes:
+        is_usable: Whether the step may change any variable.
+        is_clean: Whether the step can have its batch as it came.
+    """
+
+    total: Tensor
+    is_usable: Condition
+    is_clean: Condition
 
 
 class Screen(Protocol):
@@ -38,15 +53,14 @@ class Screen(Protocol):
     def examine(self, batch: Any) -> tuple[Any, Tensor]:
         """Return its finding on this replica's rows, and a vector that tallies them."""
 
-    def is_usable(self, total: Tensor) -> Tensor:
-        """Say whether the step may change any variable."""
+    def decide(self, total: Tensor) -> Decision: ...
 
-    def cleaned(self, finding: Any, total: Tensor) -> AbstractContextManager[Any]:
+    def cleaned(self, finding: Any, decision: Decision) -> AbstractContextManager[Any]:
         """Return the scope in which to take the step, which gives its batch."""
 
     def record(self, total: Tensor) -> None: ...
 
-    def logs(self, logs: Any, total: Tensor) -> Any:
+    def logs(self, logs: Any, decision: Decision) -> Any:
         """`logs` of a batch that is not usable are None, or have arbitrary values."""
 
 
@@ -102,7 +116,7 @@ class Tap:
             and self._can_join(model)
             and model.steps_per_execution == 1  # Only the last of several may write.
             and not model_internals.has_own_train_step(model)
-            and not has_own_train_function(model)
+            and not has_own_function(model, "train")
         )
 
     def joined(self, step: Step) -> Step:

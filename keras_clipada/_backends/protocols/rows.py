@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias
 
+import keras
+
 from keras_clipada._types import Tensor
 
 # A number of rows. On TensorFlow it is a tensor if the trace does not know it.
@@ -18,14 +20,11 @@ class RowBackend(Protocol):
 
     def is_tensor(self, x: Any, /) -> bool: ...
     def count(self, x: Tensor, /) -> Count: ...
-    def shared_count(self, parts: list[Tensor], refusal: str, /) -> Count:
-        """Counts that the trace does not know are compared when the step runs."""
-
     def positions(self, count: Count, /) -> Tensor:
         """Return 0, 1, 2 and so on, as int32."""
 
-    def fitted(self, vector: Tensor, count: Count, otherwise: int = 0, /) -> Tensor:
-        """Return the vector if it has this length, or else one full of `otherwise`."""
+    def fitted(self, x: Tensor, count: Count, otherwise: int = 0, /) -> Tensor:
+        """Return `x` if it has so many rows, or else so many rows of `otherwise`."""
 
     def take(self, x: Tensor, positions: Tensor, /) -> Tensor: ...
     def order(self, x: Tensor, /) -> Tensor:
@@ -38,7 +37,8 @@ class RowBackend(Protocol):
     def beside(self, vectors: list[Tensor], /) -> Tensor:
         """Return a table with these columns."""
 
-    def with_zero_row(self, table: Tensor, /) -> Tensor: ...
+    def with_row(self, table: Tensor, value: float, /) -> Tensor:
+        """Return the table with one more row, which is full of `value`."""
 
     # Reductions. With no axes, they return `x`.
     def mean(self, x: Tensor, axes: Sequence[int], /) -> Tensor: ...
@@ -51,6 +51,15 @@ class RowBackend(Protocol):
     # Looking at a model.
     def trace(self) -> object:
         """Return what is equal only within one loop's body, branch or mapping."""
+
+    @property
+    def ignores_bad_labels(self) -> bool:
+        """Whether Keras gives a loss of 0 to a label that is not one of the classes."""
+
+    def without_side_effects(
+        self, layers: Sequence[keras.Layer], /
+    ) -> AbstractContextManager[Any]:
+        """Return a scope in which a call leaves the backend's own state as it was."""
 
     def lenient(self) -> AbstractContextManager[Any]:
         """Return a scope in which a loss gives NaN for a row that it would refuse."""

@@ -2,14 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_clipada._backends.protocols.fit import Screen, StateCopies, Step, Watcher
+from keras_clipada._backends.protocols.fit import (
+    Decision,
+    Screen,
+    StateCopies,
+    Step,
+    Watcher,
+)
 from keras_clipada._backends.tensorflow.branches import is_under_xla, native
-from keras_clipada._backends.tensorflow.ops import assign, read_copy
+from keras_clipada._backends.tensorflow.ops import read_copy
 from keras_clipada._backends.tensorflow.runner import on_each_device
 from keras_clipada._backends.tensorflow.taps import TensorFlowTap
 from keras_clipada._keras import internals, model_internals, model_link, spying
@@ -63,68 +70,93 @@ def watched(model: keras.Model, watcher: Watcher, step: Step) -> Step:
 
 
 def screened(model: keras.Model, screen: Screen, step: Step) -> Step:
+    """Under XLA, looking at the rows and the step are compiled apart.
+
+    The choice between them stays outside. Inside XLA, a branch would slow a CPU's
+    convolutions, and undoing a step would need a copy of the weights.
+    """
     own = screen.own_variables()
+    # Such a step may give the model other inputs than the batch's, so it must build it.
+    step_builds = (
+        step.phase == "train"
+        and model_internals.has_own_train_step(model)
+        and not (model.built or model.run_eagerly)
+    )
+
+    def examine(batch: Any) -> Any:
+        with suppress(Exception):  # The screen meets the same error, and reports it.
+            spying.build_by_calling(model, batch, step.phase == "train")
+        return screen.examine(batch)
+
+    def take(finding: Any, decision: Decision) -> Any:
+        with screen.cleaned(finding, decision) as rows:
+            return step.run(rows)
+
+    is_compiled = (
+        bool(model.jit_compile)
+        and not model.run_eagerly
+        and model.distribute_strategy.num_replicas_in_sync == 1
+    )
+    if is_compiled:
+        examine, take = map(_with_xla, (examine, take))
 
     def run(batch: Any) -> Any:
-        spying.build_by_calling(model, batch)
-        finding, tally = screen.examine(batch)
-        total = _summed(tally)
+        nonlocal step_builds
+        if step_builds:
+            step_builds = False
+            # TensorFlow drops a trace that creates variables, and makes another.
+            return step.run(batch)
+        finding, tally = examine(batch)
+        decision = screen.decide(_summed(tally))
+        logs = _only_if(decision.is_usable, partial(take, finding, decision))
+        on_each_device(own[0], lambda _, total: screen.record(total), decision.total)
+        return screen.logs(logs, decision)
 
-        def take() -> Any:
-            with screen.cleaned(finding, total) as rows:
-                return step.run(rows)
-
-        is_usable = screen.is_usable(total)
-        # Replicas cannot meet inside a branch. Under XLA, one has a GPU wait for the
-        # host, and slows a CPU's convolutions.
-        if tf.distribute.has_strategy() or is_under_xla():
-            written = [
-                *model_internals.written(model, step.phase == "train"),
-                *step.own,
-            ]
-            logs = _undone_unless(is_usable, take, written, own[0])
-        else:
-            logs = _only_if(is_usable, take)
-        on_each_device(own[0], lambda _, total: screen.record(total), total)
-        return screen.logs(logs, total)
-
-    return Step(step.phase, run, (*step.own, *own))
+    return Step(step.phase, run, (*step.own, *own), is_compiled)
 
 
 def function(model: keras.Model, step: Step) -> model_link.StepFunction:
-    return model_link.function_for(model, step.phase, step.run)
+    attributes = {"jit_compile": False} if step.is_compiled else {}
+    return model_link.function_for(model, step.phase, step.run, **attributes)
 
 
-def _only_if(condition: Tensor, take: Callable[[], Any]) -> Any:
+def _with_xla(function: Callable[..., Any]) -> Any:
+    return tf.function(function, jit_compile=True, autograph=False)
+
+
+def _only_if(condition: Any, take: Callable[[], Any]) -> Any:
+    """Return what `take` does, if a condition holds that all replicas agree on."""
+    if is_under_xla() or tf.__internal__.distribute.strategy_supports_no_merge_call():
+        return _branch(condition, take)
+
+    # These replicas are threads, which cannot meet inside a branch. So the branch goes
+    # around all of them, as it does in Keras' `LossScaleOptimizer`.
+    def merged(strategy: tf.distribute.Strategy, condition: Any, take: Any) -> Any:
+        on_all = partial(strategy.extended.call_for_each_replica, _call, (take,))
+        return _branch(strategy.experimental_local_results(condition)[0], on_all)
+
+    return tf.distribute.get_replica_context().merge_call(merged, (condition, take))
+
+
+def _call(function: Callable[[], Any]) -> Any:
+    return function()
+
+
+def _branch(condition: Tensor, take: Callable[[], Any]) -> Any:
+    """If the condition does not hold, return None, or in a trace zeros."""
     if tf.executing_eagerly():
         return take() if condition else None
+    each = partial(tf.nest.map_structure, expand_composites=True)
     traced = []
 
     def taken() -> Any:
-        traced.append(tf.nest.map_structure(tf.convert_to_tensor, take()))
+        traced.append(each(tf.convert_to_tensor, take()))
         return traced[0]
 
     def blank() -> Any:
-        return tf.nest.map_structure(lambda x: tf.zeros(x.shape, x.dtype), traced[0])
+        return each(lambda x: tf.zeros([n or 0 for n in x.shape], x.dtype), traced[0])
 
     return tf.cond(condition, taken, blank)
-
-
-def _undone_unless(
-    condition: Tensor,
-    take: Callable[[], Any],
-    written: list[Variable],
-    anchor: Variable,
-) -> Any:
-    before = list(map(read_copy, written))
-    logs = take()
-
-    def undo(_: Any, condition: Tensor, before: list[Tensor]) -> None:
-        for variable, old in zip(written, before, strict=True):
-            assign(variable, tf.where(condition, native(variable).read_value(), old))
-
-    on_each_device(anchor, undo, condition, before)
-    return logs
 
 
 def _summed(x: Tensor) -> Tensor:

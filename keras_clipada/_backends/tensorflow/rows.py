@@ -8,10 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_clipada._backends.protocols.rows import Count
-from keras_clipada._backends.tensorflow.branches import is_under_xla
 from keras_clipada._types import Tensor
 
-lenient = nullcontext
+ignores_bad_labels = False
+lenient = without_side_effects = nullcontext
 positions = tf.range
 running_sum = tf.cumsum
 take = tf.gather
@@ -32,26 +32,15 @@ def count(x: Any) -> Count:
     return tf.shape(x)[0] if x.shape[0] is None else x.shape[0]
 
 
-def shared_count(parts: list[Tensor], refusal: str) -> Count:
-    first, *others = counts = list(map(count, parts))
-    # XLA drops an assertion, with a warning.
-    if all(isinstance(each, int) for each in counts) or not others or is_under_xla():
-        return first
-    check = tf.debugging.assert_equal(tf.stack(others), first, refusal)
-    with tf.control_dependencies([check]):
-        return tf.identity(first)
+def fitted(x: Any, wanted: Count, otherwise: int = 0) -> Tensor:
+    if isinstance(wanted, int) and x.shape[0] == wanted:
+        return x
+    cut = tf.pad(x, [[0, wanted], *[[0, 0]] * (len(x.shape) - 1)])[:wanted]
+    return tf.where(tf.equal(count(x), wanted), cut, tf.cast(otherwise, x.dtype))
 
 
-def fitted(vector: Any, wanted: Count, otherwise: int = 0) -> Tensor:
-    if isinstance(wanted, int) and vector.shape[0] == wanted:
-        return vector
-    cut = tf.pad(vector, [[0, wanted]])[:wanted]
-    fits = tf.equal(count(vector), wanted)
-    return tf.where(fits, cut, tf.cast(otherwise, vector.dtype))
-
-
-def with_zero_row(table: Tensor) -> Tensor:
-    return tf.pad(table, [[0, 1], [0, 0]])
+def with_row(table: Tensor, value: float) -> Tensor:
+    return tf.pad(table, [[0, 1], [0, 0]], constant_values=value)
 
 
 def order(x: Tensor) -> Tensor:
@@ -67,7 +56,11 @@ def beside(vectors: list[Tensor]) -> Tensor:
 
 
 def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return tf.reduce_mean(x, list(axes)) if axes else x
+    if not axes:
+        return x
+    means = tf.reduce_mean(x, list(axes))
+    # An axis whose length the trace does not know can turn out to be empty.
+    return tf.where(tf.size(x) > 0, means, tf.zeros_like(means))
 
 
 def mean_square(x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -1,15 +1,22 @@
 """Around a step on PyTorch, and outside any `torch.compile` of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
 import torch
 
-from keras_clipada._backends.protocols.fit import Screen, StateCopies, Step, Watcher
-from keras_clipada._backends.torch.ops import peek
+from keras_clipada._backends.protocols.fit import (
+    Decision,
+    Screen,
+    StateCopies,
+    Step,
+    Watcher,
+)
+from keras_clipada._backends.protocols.models import map_batch
+from keras_clipada._backends.torch.pieces import any_sharded, gathered, is_sharded
 from keras_clipada._backends.torch.taps import TorchTap
-from keras_clipada._keras import internals, model_internals, model_link
+from keras_clipada._keras import internals, model_link
 from keras_clipada._types import Tensor, Variable
 
 
@@ -99,26 +106,26 @@ def watched(model: keras.Model, watcher: Watcher, step: Step) -> Step:
 def screened(model: keras.Model, screen: Screen, step: Step) -> Step:
     def run(batch: Any) -> Any:
         with torch.no_grad():
-            finding, tally = screen.examine(batch)
-        total = _summed(tally) if _is_shared(model) else tally
+            # Under `ModelParallel`, each process sees all rows, as on JAX.
+            parts = keras.tree.flatten(batch)
+            is_split = any_sharded(parts)
+            whole = map_batch(gathered, batch) if is_split else batch
+            finding, total = screen.examine(whole)
+            if _is_shared(model) and not is_split:
+                total = _summed(total)
+            # To undo a step later would take a copy of the weights. Waiting costs less.
+            _, *conditions = screen.decide(total)
+            decision = Decision(total, *torch.stack(conditions).tolist())
 
-        def take() -> Any:
-            with screen.cleaned(finding, total) as rows:
-                return step.run(rows)
-
-        is_usable = screen.is_usable(total)
-        if (is_known_usable := peek(is_usable)) is None:
-            written = [
-                *model_internals.written(model, step.phase == "train"),
-                *step.own,
-            ]
-            buffers = [x for x in model.buffers() if x.is_floating_point()]
-            logs = _undone_unless(is_usable, take, [v.value for v in written] + buffers)
-        else:
-            logs = take() if is_known_usable else None
+        logs = None
+        if decision.is_usable:
+            with screen.cleaned(finding, decision) as rows:
+                if is_split:
+                    rows = keras.tree.map_structure(_split_like, batch, rows)
+                logs = step.run(rows)
         with torch.no_grad():
             screen.record(total)
-            return screen.logs(logs, total)
+            return screen.logs(logs, decision)
 
     return Step(step.phase, run, (*step.own, *screen.own_variables()))
 
@@ -132,17 +139,11 @@ def function(model: keras.Model, step: Step) -> model_link.StepFunction:
     return steps
 
 
-def _undone_unless(
-    condition: torch.Tensor, take: Callable[[], Any], written: list[torch.Tensor]
-) -> Any:
-    """A branch would have the host wait for the device."""
-    written = [x.detach() for x in written]
-    before = list(map(torch.empty_like, written))
-    torch._foreach_copy_(before, written)
-    logs = take()
-    for x, old in zip(written, before, strict=True):
-        torch.where(condition, x, old, out=x)
-    return logs
+def _split_like(part: Any, whole: Any) -> Any:
+    if not is_sharded(part):
+        return whole
+    mesh = part.device_mesh
+    return type(part).from_local(whole, mesh).redistribute(mesh, part.placements)
 
 
 def _is_shared(model: keras.Model) -> bool:

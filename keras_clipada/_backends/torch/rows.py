@@ -1,7 +1,8 @@
 """The rows of a batch on PyTorch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
@@ -9,9 +10,12 @@ import numpy as np
 import torch
 
 from keras_clipada._backends.protocols.rows import Count
+from keras_clipada._backends.torch.pieces import gathered
+from keras_clipada._keras import spying
 from keras_clipada._types import Tensor
 
 count: Any = len
+ignores_bad_labels = False
 is_tensor = torch.is_tensor
 beside = torch.column_stack
 trace = torch._C._functorch.maybe_current_level
@@ -38,28 +42,50 @@ class _Lenient(torch.overrides.TorchFunctionMode):
 lenient = _Lenient
 
 
+@contextmanager
+def without_side_effects(layers: Sequence[keras.Layer]) -> Iterator[None]:
+    """Keep PyTorch's random numbers, and the statistics of its own modules."""
+    device = _device()
+    on_device = {"devices": [device], "device_type": device.type}
+    with ExitStack() as stack:
+        options = {"devices": []} if device.type == "cpu" else on_device
+        stack.enter_context(torch.random.fork_rng(**options))
+        for layer in layers:
+            # The wrapper trains its module, unless `training=False` reaches it.
+            if isinstance(layer, keras.layers.TorchModuleWrapper):
+                stack.enter_context(spying.intercepted(layer, "train", _stay_in_eval))
+        yield
+
+
+def _stay_in_eval(train: Callable[[bool], Any], mode: bool = True) -> Any:
+    return train(False)
+
+
+def _device() -> torch.device:
+    return keras.ops.empty(()).device
+
+
 def dense(x: Any) -> Any:
     if isinstance(x, np.ndarray):
         x = torch.as_tensor(x)
     if not torch.is_tensor(x):
         return x
+    if x.dtype == torch.float64 and _device().type == "mps":
+        x = x.float()  # Apple's GPUs have no float64. The layers would cast it too.
     return keras.ops.convert_to_tensor(x.to_dense(), x.dtype)
-
-
-def shared_count(parts: list[Tensor], refusal: str) -> Count:
-    return count(parts[0])
 
 
 def positions(count: Count) -> Tensor:
     return keras.ops.arange(count, dtype="int32")
 
 
-def fitted(vector: torch.Tensor, count: Count, otherwise: int = 0) -> Tensor:
-    return vector if len(vector) == count else vector.new_full([count], otherwise)
+def fitted(x: torch.Tensor, count: Count, otherwise: int = 0) -> Tensor:
+    x = gathered(x)
+    return x if len(x) == count else x.new_full([count, *x.shape[1:]], otherwise)
 
 
-def with_zero_row(table: torch.Tensor) -> Tensor:
-    return torch.nn.functional.pad(table, (0, 0, 0, 1))
+def with_row(table: torch.Tensor, value: float) -> Tensor:
+    return torch.nn.functional.pad(table, (0, 0, 0, 1), value=value)
 
 
 def take(x: torch.Tensor, positions: Tensor) -> Tensor:

@@ -1,0 +1,29 @@
+"""How many rows `ClipRows` has touched, and why."""
+
+from typing import Any, NamedTuple
+
+
+class Counts(NamedTuple):
+    """Numbers of rows. `faults.py` describes the reasons that are not given here.
+
+    Attributes:
+        wild: Left out for features that make its activations or its loss wild.
+        stranded: Good, but in a batch of which one replica had no good row.
+        spared: Wild, and kept whole because it may be signal.
+    """
+
+    rows: Any = 0
+    bad_data: Any = 0
+    bad_label: Any = 0
+    bad_result: Any = 0
+    unexplained: Any = 0
+    wild: Any = 0
+    stranded: Any = 0
+    clipped: Any = 0
+    spared: Any = 0
+    unjudged: Any = 0
+
+    @property
+    def left_out(self) -> Any:
+        faulty = self.bad_data + self.bad_label + self.bad_result + self.unexplained
+        return faulty + self.wild + self.stranded
