@@ -28,13 +28,14 @@ class Kernels(torch.utils._python_dispatch.TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.run, self.dtypes, self.uploads = [], set(), 0
+        self.run, self.shapes, self.dtypes, self.uploads = [], [], set(), 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **kwargs or {})
         self.uploads += operation is aten.lift_fresh.default
         if not operation.is_view:
             self.run.append(operation)
+            self.shapes.append(getattr(result, "shape", None))
             self.dtypes.add(getattr(result, "dtype", None))
         return result
 
@@ -186,24 +187,36 @@ def test_no_norm_is_a_dot_product_which_cuda_limits_to_2_to_the_31_entries():
         assert aten.dot.default not in kernels.run
 
 
-def test_clip_rows_adds_no_read_to_a_step():
-    model = dirty.net(
-        keras.layers.BatchNormalization(), optimizer=ClipAdam(), metrics=["mae"]
-    )
+@pytest.mark.parametrize("bad_rows", [[], [3]], ids=["clean", "dirty"])
+def test_clip_rows_adds_one_read_to_a_step_and_no_copy_of_the_weights(bad_rows):
+    wide = keras.layers.Dense(1000)
+    model = dirty.net(keras.layers.BatchNormalization(), wide, optimizer=ClipAdam())
     x, y = dirty.table()
     dirty.fit_rows(model, dirty.spoiled(x), y)
-    batch, callback = (torch.tensor(x), torch.tensor(y)), ClipRows()
+    callback = ClipRows()
 
-    def step():
+    def step(x):
+        batch = torch.tensor(x), torch.tensor(y)
         with Kernels() as kernels, Reads() as reads:
             model.train_function([batch])
         scalars = kernels.run.count(aten._local_scalar_dense.default)
-        return set(kernels.run), (reads.count, scalars, kernels.uploads)
+        return kernels, np.array([reads.count, scalars, kernels.uploads])
 
-    plain_kernels, plain_waits = step()
+    plain, plain_waits = step(x)
     callback.set_model(model)
     callback.on_train_batch_begin(0)
-    kernels, waits = step()
-    assert aten.topk.default in kernels - plain_kernels
-    assert waits == plain_waits
-    assert all(map(has_a_kernel_on_mps, kernels - plain_kernels))
+    kernels, waits = step(dirty.spoiled(x, rows=bad_rows))
+    added = set(kernels.run) - set(plain.run)
+    assert aten.topk.default in added
+    assert list(waits - plain_waits) == [1, 0, 0]
+    assert kernels.shapes.count((4, 1000)) == plain.shapes.count((4, 1000)) > 0
+    assert all(map(has_a_kernel_on_mps, added))
+
+
+def test_clip_rows_sends_no_float64_to_apples_mps(monkeypatch):
+    from keras_clipada._backends.torch import rows
+
+    batch = torch.ones(2, dtype=torch.float64)
+    assert rows.dense(batch).dtype == torch.float64
+    monkeypatch.setattr(rows, "_device", lambda: torch.device("mps"))
+    assert rows.dense(batch).dtype == torch.float32

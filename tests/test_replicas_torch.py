@@ -45,15 +45,19 @@ def with_ddp(case, rank):
     return train(model, forward, zip(*halves, strict=True))
 
 
-def sharded(case, mesh_shape, rank):
+def model_parallel(mesh_shape, split_layer):
     distribution = keras.distribution
     devices = distribution.list_devices()
     mesh = distribution.DeviceMesh(mesh_shape, ["batch", "model"], devices)
     layouts = distribution.LayoutMap(mesh)
-    layouts[".*hidden/kernel"] = (None, "model")
-    layouts[".*hidden/bias"] = ("model",)
+    layouts[f".*{split_layer}/kernel"] = (None, "model")
+    layouts[f".*{split_layer}/bias"] = ("model",)
     options = {"batch_dim_name": "batch", "auto_shard_dataset": False}
-    with distribution.ModelParallel(layout_map=layouts, **options).scope():
+    return distribution.ModelParallel(layout_map=layouts, **options)
+
+
+def sharded(case, mesh_shape, rank):
+    with model_parallel(mesh_shape, "hidden").scope():
         model, data = replicas.build(case)
         ways = mesh_shape[0]
         own = [array[rank % ways :: ways] for array in data]
@@ -97,18 +101,26 @@ def fully_sharded(rank):
     return str(caught.value)
 
 
-def with_bad_rows(rank):
+def with_bad_rows(rank, mesh_shape=None):
     x, y = dirty.table()
     x = dirty.spoiled(dirty.spoiled(x), -999, [31, 100])
     keras.utils.set_random_seed(0)
-    with keras.distribution.DataParallel(auto_shard_dataset=False).scope():
+    if mesh_shape:
+        distribution = model_parallel(mesh_shape, "dense")
+    else:
+        distribution = keras.distribution.DataParallel(auto_shard_dataset=False)
+    with distribution.scope():
         model = dirty.net(metrics=["mae"])
-        history = dirty.fit_rows(model, x[rank::2], y[rank::2], dirty.BATCH // 2)
+        ways = mesh_shape[0] if mesh_shape else 2
+        own = [array[rank % ways :: ways] for array in (x, y)]
+        history = dirty.fit_rows(model, *own, dirty.BATCH // ways)
         return values(model.weights), history
 
 
 JOBS = {
     "rows": with_bad_rows,
+    "rows_split_variables": lambda rank: with_bad_rows(rank, (1, 2)),
+    "rows_split_batch": lambda rank: with_bad_rows(rank, (2, 1)),
     "nan": with_nan_on_one_rank,
     "fully_shard": fully_sharded,
 }
@@ -148,10 +160,11 @@ def test_under_the_guard_both_ranks_drop_and_stop_together(tmp_path):
 
 @has_dtensor
 @pytest.mark.slow("torch")
-def test_clip_rows_weighs_the_good_rows_of_both_ranks_alike(tmp_path):
+@pytest.mark.parametrize("job", ["rows", "rows_split_variables", "rows_split_batch"])
+def test_clip_rows_weighs_the_good_rows_of_both_ranks_alike(job, tmp_path):
     reference = dirty.net(metrics=["mae"])
     expected = dirty.fit_good(reference, dirty.table())
-    for weights, history in on_two_ranks("rows", tmp_path):
+    for weights, history in on_two_ranks(job, tmp_path):
         assert history["rows_left_out"] == [4]
         assert_close(weights, values(reference.weights))
         assert_close([history[name] for name in expected], expected.values())

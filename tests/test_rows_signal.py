@@ -67,6 +67,13 @@ def test_a_surge_in_a_feature_and_its_target_is_kept(sign):
     assert touched(fit_rows(steady(), x, y, 128, epochs=2))[1] == 0
 
 
+def test_after_large_events_the_first_wild_one_needs_no_proof():
+    x, y = with_events(15)
+    x[EVENTS[-1], 1] = 1000
+    y[EVENTS] = 5
+    assert touched(fit_rows(steady(), x, y, 128)) == [0]
+
+
 def test_a_loud_class_among_many_is_kept():
     x, _ = with_events()
     y = np.arange(ROWS) % 20
@@ -148,16 +155,16 @@ def test_what_one_fit_has_learned_does_not_reach_the_next():
 def test_unrelated_targets_seldom_pass_the_test():
     from keras_clipada._screening import signal
 
-    rng, test, alarms = np.random.default_rng(0), signal.SignalTest(0.25), 0
+    rng, alarms = np.random.default_rng(0), 0
     rows = keras.ops.arange(32)
     for _ in range(100):
         state, is_signal = keras.ops.zeros(signal.STATE_SIZE), False
         for step in range(10):
             targets = keras.ops.array(rng.standard_t(2, (32, 3)), "float32")
-            found, change = test.run(
-                state, rows < 2, rows >= 0, rows + 32 * step, lambda t=targets: t
-            )
-            state, is_signal = state + change, is_signal or bool(found)
+            test = signal.SignalTest(0.25, rows >= 0, rows + 32 * step, targets.clone)
+            evidence = test.run(state, rows < 2)
+            state += evidence.change
+            is_signal |= bool(evidence.is_proof)
         alarms += is_signal
     assert alarms <= 2
 

@@ -227,7 +227,7 @@ def test_a_model_that_fails_in_inference_mode_trains_after_two_batches():
 @pytest.mark.parametrize("rows", [32, 640], ids=["one batch an epoch", "many"])
 def test_the_guard_stops_a_run_whose_weights_are_nan(rows):
     model = net(optimizer=ClipAdam())
-    model.weights[0].assign(np.full((4, 8), np.nan))
+    model.weights[-1].assign([np.nan])
     with warnings.catch_warnings(record=True, action="always") as caught:
         history = fit_rows(model, *table(rows), callbacks=[NonFiniteGuard(5)], epochs=9)
     messages = " ".join(str(w.message) for w in caught)

@@ -162,6 +162,13 @@ def jobs() -> Split:
     return _split(_by_quartiles(pd.get_dummies(table[names])), lengths)
 
 
+@cache
+def spam() -> Split:
+    """Whether an e-mail is spam, from its capitals and the counts of five signs."""
+    table = _r("DAAG", "spam7").drop(columns="rownames")
+    return _split(_by_quartiles(table.drop(columns="yesno")), table.yesno == "y")
+
+
 TASKS = {
     "flights": Task(flights, "table", 0, 4, True),
     "spending": Task(spending, "table", 0, 4, True),
@@ -172,8 +179,9 @@ TASKS = {
     "optdigits": Task(optdigits, "image", 10, 15, False),
     "artworks": Task(artworks, "tokens", 0, 8, False),
     "epidemics": Task(epidemics, "events", 0, 10, False),
-    "murders": Task(murders, "events", 0, 4, False),
+    "murders": Task(murders, "events", 0, 4, True),
     "jobs": Task(jobs, "events", 4, 15, False),
+    "spam": Task(spam, "events", 2, 15, False),
 }
 
 

@@ -35,6 +35,8 @@ BATCH_SIZES = (32, 512, 2048)
 NORMALIZES = (False, True)
 SHARES = (0.001, 0.01, 0.05)
 SEEDS = 5
+# The loss on a few large rows moves by a tenth from seed to seed.
+EVENT_SEEDS = 40
 # So many of the test rows, those with the largest feature, get a loss of their own.
 LARGE_SHARE = 0.02
 FEWEST_STEPS, MOST_STEPS, STEPS_A_CALL = 60, 1500, 20
@@ -101,7 +103,8 @@ class Trainer:
             3e-3 if batch == 32 else 1e-2 * task.pace, self._steps, 0.0
         )
         self._starts = []
-        for seed in range(SEEDS):
+        self.seeds = range(EVENT_SEEDS if task.form == "events" else SEEDS)
+        for seed in self.seeds:
             keras.utils.set_random_seed(seed)
             self._model = model = network(task, normalizes)
             self._starts.append(model.get_weights())
@@ -160,7 +163,9 @@ def measure(out: Path, case: tuple[str, int, bool, str]) -> Path:
     trainer = Trainer(task, batch, normalizes, METHODS[method])
     dirt = [] if method == report.REFERENCE else itertools.product(task.kinds, SHARES)
     results: list[dict[str, Any]] = []
-    for (kind, share), seed in itertools.product([("clean", 0.0), *dirt], range(SEEDS)):
+    for (kind, share), seed in itertools.product(
+        [("clean", 0.0), *dirt], trainer.seeds
+    ):
         rows = data.spoiled(task, kind, share, seed) if share else task.load().train
         cell = {"task": name, "batch": batch, "normalizes": normalizes}
         cell |= {"kind": kind, "share": share, "method": method, "seed": seed}
@@ -185,6 +190,8 @@ def main() -> None:
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     cases = itertools.product(options.tasks, BATCH_SIZES, NORMALIZES, options.methods)
+    # Where no row is dirty, the only peer is the same optimizer without the callback.
+    cases = [c for c in cases if TASKS[c[0]].kinds or METHODS[c[-1]].is_ours]
     paths = in_parallel(partial(measure, options.out), cases)
     tables = [
         pd.read_csv(p, keep_default_na=False, na_values=[""], dtype={"kind": str})

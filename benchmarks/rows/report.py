@@ -67,7 +67,7 @@ def tables(results: pd.DataFrame) -> str:
             "ratio", "kind", "method", ["median", "max"]
         ),
         "Our loss over each peer's, on the same rows": both.rdiv(
-            both[OURS], axis=0
+            both.get(OURS, np.nan), axis=0
         ).quantile([0.5, 0.9, 1], interpolation="higher"),
         "Our misses": misses.set_index(_CELL)[["ratio"]],
         "On clean rows: our ratio, and the most rows touched": on_clean.join(

@@ -53,6 +53,7 @@ class RowScreen(Screen):
         self._model, self._factor = model, factor
         self._probe = Probe(model, trains=factor is not None)
         self.blind_spots = self._probe.blind_spots
+        self._has_had_error = False
         with model_internals.creating_for(model):
             self._counts = _zeros("rows", (len(Counts._fields),), "int")
             self._history = _zeros("history", (HISTORY_SIZE,), "float32")
@@ -80,7 +81,9 @@ class RowScreen(Screen):
         except Exception as error:
             # This ran the user's code in a way that Keras does not. If the fault is
             # that code's, the step raises the error again.
-            self.blind_spots.add(_failure(error))
+            if not self._has_had_error:
+                self._has_had_error = True
+                self.blind_spots.add(_failure(error))
             nothing = ops.cast([0.0] * (len(Counts._fields) + 2), "float32")
             return (batch, None), ops.concatenate([nothing, 0 * history])
         return (rows, verdict.weights), _tally(verdict)

@@ -22,55 +22,62 @@ _PROOF = 100.0
 _PARTS = 16
 # In a large batch, one event would otherwise outweigh dozens of dirty rows.
 _BEST_ODDS = 64.0
-MOST_COLUMNS = 512
+_MOST_COLUMNS = 512
 # A row counts once, however many epochs show it. It is known by one of so many numbers.
 _SLOTS = 1021
 # The logarithms of the winnings at each end, and the slots that have been seen.
-_SIZES = [MOST_COLUMNS, MOST_COLUMNS, _SLOTS]
+_SIZES = [_MOST_COLUMNS, _MOST_COLUMNS, _SLOTS]
 STATE_SIZE = sum(_SIZES)
 
 
+class Evidence(NamedTuple):
+    """The mean `winnings` so far, which start at 1, and the `change` to the state."""
+
+    winnings: Tensor
+    change: Tensor
+
+    @property
+    def is_proof(self) -> Tensor:
+        return self.winnings > _PROOF
+
+
 class SignalTest(NamedTuple):
-    """The larger the `stake`, the more of the wild rows must lie at one end.
+    """The test on one batch.
 
     Attributes:
-        stake: The share of its winnings that each bet puts on the next row.
+        stake: The share of its winnings that each bet puts on the next row. The larger
+            it is, the more of the wild rows must lie at one end.
+        counts: Flags the rows that take part, wild or not.
+        slots: The number by which each row is known.
+        make_table: Returns the other side's columns. Most batches do not need them.
     """
 
     stake: float
+    counts: Tensor
+    slots: Tensor
+    make_table: Callable[[], Tensor]
 
-    def run(
-        self,
-        state: Tensor,
-        is_wild: Tensor,
-        counts: Tensor,
-        slots: Tensor,
-        make_table: Callable[[], Tensor],
-    ) -> tuple[Tensor, Tensor]:
-        """Say whether the wild rows so far are signal. Return the change to `state`.
-
-        The wild rows are compared with all rows that `counts` flags, themselves too.
-        """
-        is_new = is_wild & (rows.take(state[-_SLOTS:], slots) == 0)
+    def run(self, state: Tensor, is_wild: Tensor) -> Evidence:
+        is_new = is_wild & self.counts & (rows.take(state[-_SLOTS:], self.slots) == 0)
 
         def learn() -> Tensor:
-            table = make_table()[:, :MOST_COLUMNS]
-            ends = [self._winnings(x, is_new, counts) for x in (table, -table)]
-            is_slot = (slots[:, None] == rows.positions(_SLOTS)) & is_new[:, None]
+            table = self.make_table()[:, :_MOST_COLUMNS]
+            ends = [self._log_winnings(x, is_new) for x in (table, -table)]
+            is_slot = (self.slots[:, None] == rows.positions(_SLOTS)) & is_new[:, None]
             seen = rows.sum(ops.cast(is_slot, "float32"), [0])
             return ops.concatenate([*ends, seen])
 
         change = ops.compute_if(ops.any(is_new), learn, 0 * state)
-        # A bet that has not been made is at 1, and one that is lost is at 0.
         logs = (state + change)[:-_SLOTS]
+        # A column that is absent, or constant, has had no bet, and its logarithm is 0.
         bets = ops.maximum(batches.how_many(logs != 0), 1.0)
         gains = ops.expm1(ops.minimum(logs, 50.0))
-        return ops.sum(gains) > _PROOF * bets, change
+        return Evidence(1 + ops.sum(gains) / bets, change)
 
-    def _winnings(self, table: Tensor, is_new: Tensor, counts: Tensor) -> Tensor:
+    def _log_winnings(self, table: Tensor, is_new: Tensor) -> Tensor:
         """Return the logarithm of what these rows win at each column's upper end."""
-        table = ops.where(counts[:, None], table, -math.inf)
-        total = ops.sum(ops.cast(counts, "int32"))
+        table = ops.where(self.counts[:, None], table, -math.inf)
+        total = ops.sum(ops.cast(self.counts, "int32"))
         padded = rows.with_row(table, -math.inf)
         top = rows.largest(padded, rows.count(table) // _PARTS + 1)
         edge = rows.take(top, (total // _PARTS)[None])
@@ -80,9 +87,9 @@ class SignalTest(NamedTuple):
         odds = ops.cast(total, "float32") / ops.maximum(rows.sum(at_end, [0]), 1.0)
         factors = 1 + self.stake * (at_end * ops.minimum(odds, _BEST_ODDS) - 1)
         logs = rows.sum(ops.where(is_new[:, None], ops.log(factors), 0.0), [0])
-        zeros = ops.cast(0 * rows.positions(MOST_COLUMNS), "float32")
-        padded = ops.concatenate([logs, zeros])[:MOST_COLUMNS]
-        return ops.reshape(padded, (MOST_COLUMNS,))
+        zeros = ops.cast(0 * rows.positions(_MOST_COLUMNS), "float32")
+        padded = ops.concatenate([logs, zeros])[:_MOST_COLUMNS]
+        return ops.reshape(padded, (_MOST_COLUMNS,))
 
 
 def slots(sums: Tensor) -> Tensor:

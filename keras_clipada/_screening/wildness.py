@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 from keras_clipada._backends import ops, rows
 from keras_clipada._screening import batches, signal
 from keras_clipada._screening.probe import Response
+from keras_clipada._screening.signal import SignalTest
 from keras_clipada._screening.suspects import Suspects
 from keras_clipada._types import Tensor
 
@@ -18,14 +19,14 @@ _LEAST_WEIGHT = 1e-37
 # Targets have a gap once the suspects that are far out outnumber the rest by this.
 _GAP = 3
 
-# One wild row in six must have an extreme target.
-_FEATURE_TEST = signal.SignalTest(stake=0.25)
-# Half of the wild targets must have one extreme feature. Fewer would prove nothing:
-# if some prices are 100 times too large, those of the largest goods stand out most.
-_TARGET_TEST = signal.SignalTest(stake=0.9)
+# With this stake, one row in six with wild features must have an extreme target.
+_FEATURE_STAKE = 0.25
+# With this, half of the wild targets must share an extreme feature. Fewer would prove
+# nothing: of prices that are 100 times too high, those of large goods stand out most.
+_TARGET_STAKE = 0.9
 # Class labels share so many columns in the test.
 _CLASS_COLUMNS = 128
-HISTORY_SIZE = 2 * signal.STATE_SIZE + 1
+HISTORY_SIZE = 3 * signal.STATE_SIZE + 1
 
 
 class History(NamedTuple):
@@ -33,21 +34,23 @@ class History(NamedTuple):
 
     Attributes:
         features: The state of the test on rows with wild features.
+        large: The same for rows whose features are only halfway to wild.
         targets: The same for rows with wild targets.
         gap: The count of targets that are far out, less that of other suspect ones.
     """
 
     features: Tensor
+    large: Tensor
     targets: Tensor
     gap: Tensor
 
     @classmethod
     def of(cls, vector: Tensor) -> Self:
-        size = signal.STATE_SIZE
-        return cls(vector[:size], vector[size:-1], vector[-1])
+        *tests, gap = ops.split(vector, [signal.STATE_SIZE] * 3 + [1])
+        return cls._make([*tests, gap[0]])
 
     def packed(self) -> Tensor:
-        return ops.concatenate([self.features, self.targets, self.gap[None]])
+        return ops.concatenate([*self[:-1], self.gap[None]])
 
 
 class Wildness(NamedTuple):
@@ -91,30 +94,27 @@ def weigh(
 
     may_be_real = is_sound & ~has_placeholder & ~targets.placeholders
     slots = signal.slots(_total_size(features.tables + targets.tables, 0 * size))
+    target_table = partial(_target_table, targets, response.class_labels, size)
+    feature_table = partial(_table, features.rows, features.tables)
+    by_targets = SignalTest(_FEATURE_STAKE, may_be_real, slots, target_table)
+    by_features = SignalTest(_TARGET_STAKE, may_be_real, slots, feature_table)
     # A row that stands out only because of its target would prove nothing about it.
-    are_features_real, feature_change = _FEATURE_TEST.run(
-        history.features,
-        may_be_real & (is_wild | (has_bad_features & ~targets.rows)),
-        may_be_real,
-        slots,
-        partial(_target_table, targets, response.class_labels, size),
-    )
-    are_targets_real, target_change = _TARGET_TEST.run(
-        history.targets,
-        may_be_real & (has_bad_target | targets.far),
-        may_be_real,
-        slots,
-        partial(_table, features.rows, features.tables),
-    )
-    is_real = are_features_real & is_large
-    is_real = is_real | (are_targets_real & targets.rows & ~is_wild)
+    wild_rows = is_wild | (has_bad_features & ~targets.rows)
+    on_wild = by_targets.run(history.features, wild_rows)
+    on_large = by_targets.run(history.large, is_large & ~is_wild)
+    on_targets = by_features.run(history.targets, has_bad_target | targets.far)
+
+    # If the rows that are halfway to wild are real, the wild ones need no such proof.
+    is_plausible = on_large.is_proof & (on_wild.winnings >= 1)
+    is_real = (on_wild.is_proof | is_plausible) & is_large
+    is_real = is_real | (on_targets.is_proof & targets.rows & ~is_wild)
     is_spared = is_real & may_be_real & (has_bad_features | has_bad_target)
 
     # The square makes a row pull less the wilder it is, or many would still add up.
     clipped = ops.maximum((1 / excess) ** 2, _LEAST_WEIGHT)
     weights = ops.where(has_bad_target, clipped, 1.0)
     weights = ops.where(has_placeholder | has_bad_features, 0.0, weights)
-    change = History(feature_change, target_change, gap).packed()
+    change = History(on_wild.change, on_large.change, on_targets.change, gap).packed()
     return Wildness(ops.where(is_spared, 1.0, weights), is_spared, change)
 
 
