@@ -267,3 +267,101 @@ def pytorch_modules():
 def whole_step_under_xla():
     front = layers.BatchNormalization()
     return net(front, optimizer=ClipAdam(), jit_compile=True), on(X[:-5], Y[:-5])
+
+
+@program()
+def stateful_lstm():
+    parts = [keras.Input((3, 4), 32), layers.LSTM(2, stateful=True), layers.Dense(1)]
+    return compiled(keras.Sequential(parts)), on(SEQUENCES, Y)
+
+
+@program()
+def image_augmentation():
+    front = [layers.RandomFlip(), layers.RandomContrast(0.2), layers.GaussianNoise(0.1)]
+    model = stack((8, 8, 1), *front, layers.Flatten(), layers.Dense(1))
+    return compiled(model), on(IMAGES, Y)
+
+
+@program()
+def spectral_normalization():
+    return net(layers.SpectralNormalization(layers.Dense(4))), on(X, Y)
+
+
+@program()
+def contrastive_pairs_with_a_shared_tower():
+    a, b = keras.Input((4,)), keras.Input((4,))
+    tower = keras.Sequential([layers.Dense(3), layers.BatchNormalization()])
+
+    def loss(_, both):
+        logits = ops.matmul(both[:, :3], ops.transpose(both[:, 3:]))
+        return ops.logsumexp(logits, 1) - ops.sum(both[:, :3] * both[:, 3:], 1)
+
+    model = keras.Model([a, b], layers.Concatenate()([tower(a), tower(b)]))
+    return compiled(model, loss), on([X, X + Y], Y)
+
+
+@program()
+def connectionist_temporal_classification():
+    model = stack((3, 4), layers.Dense(3))
+    return compiled(model, keras.losses.CTC()), on(SEQUENCES, 1 + CLASSES[:, None] % 2)
+
+
+@program()
+def bytes_and_booleans():
+    pixels, flag = keras.Input((4,), dtype="uint8"), keras.Input((1,), dtype="bool")
+    both = ops.concatenate(
+        [layers.Rescaling(1 / 255)(pixels), ops.cast(flag, "float32")], 1
+    )
+    model = compiled(
+        keras.Model([pixels, flag], layers.Dense(1, "sigmoid")(both)), "bce"
+    )
+    return model, on([np.uint8(abs(X) * 50), Y > 1], Y > 0)
+
+
+@program()
+def optional_input_that_is_absent():
+    class Optional(Linear):
+        def call(self, x):
+            return self.dense(x["a"] if x["b"] is None else x["a"] + x["b"])
+
+    return compiled(Optional()), on({"a": X, "b": None}, Y)
+
+
+@program()
+def sequences_of_varying_length():
+    class Lengths(keras.utils.PyDataset):
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, i):
+            return SEQUENCES[i::3, : i + 1], SEQUENCES[i::3, : i + 1, :1]
+
+    inner = keras.Sequential([layers.Dense(2), layers.Dense(1)])
+    model = stack((None, 4), layers.BatchNormalization(), inner)
+    return compiled(model, metrics=["mae"]), {"x": Lengths()}
+
+
+@program()
+def distillation_from_a_teacher():
+    class Distiller(Linear):
+        def __init__(self):
+            super().__init__(3)
+            self.teacher = stack((4,), layers.Dense(3, trainable=False))
+
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            own = super().compute_loss(x, y, y_pred, sample_weight)
+            return own + ops.mean((self.teacher(x) - y_pred) ** 2)
+
+    loss = keras.losses.SparseCategoricalCrossentropy(True)
+    return compiled(Distiller(), loss), on(X, CLASSES)
+
+
+@program()
+def regularized_float64_model_with_one_hot_labels():
+    options = {"kernel_regularizer": "l2", "activity_regularizer": "l1"}
+    parts = [layers.GroupNormalization(2), layers.Dense(3, "softmax", **options)]
+    front = layers.Dense(4, kernel_constraint="max_norm", dtype="float64")
+    loss = keras.losses.CategoricalFocalCrossentropy(label_smoothing=0.1)
+    metrics = [keras.metrics.F1Score(), keras.metrics.TopKCategoricalAccuracy(2)]
+    model = compiled(stack((4,), front, *parts), loss, metrics=metrics)
+    return model, on(X, np.eye(3)[CLASSES])

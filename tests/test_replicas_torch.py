@@ -106,7 +106,7 @@ def with_bad_rows(rank, mesh_shape=None):
     x = dirty.spoiled(dirty.spoiled(x), -999, [31, 100])
     keras.utils.set_random_seed(0)
     if mesh_shape:
-        distribution = model_parallel(mesh_shape, "dense")
+        distribution = model_parallel(mesh_shape, "dense")  # The first layer only.
     else:
         distribution = keras.distribution.DataParallel(auto_shard_dataset=False)
     with distribution.scope():

@@ -242,3 +242,40 @@ def test_a_larger_factor_lets_more_through():
 def test_a_bad_factor_is_refused(factor):
     with pytest.raises(ValueError, match="`factor` must be"):
         ClipRows(factor)
+
+
+@only_on("tensorflow")
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["xla", "strategy"])
+def test_no_step_chooses_between_new_weights_and_a_copy_of_the_old(way, monkeypatch):
+    import tensorflow as tf
+    from replicas import mirrored
+
+    shapes, where = [], tf.where
+
+    def noting(*arguments):
+        shapes.append((result := where(*arguments)).shape.as_list())
+        return result
+
+    monkeypatch.setattr(tf, "where", noting)
+    with (mirrored() if way == "strategy" else tf.distribute.get_strategy()).scope():
+        model = net(layers.Dense(1000), jit_compile=way == "xla")
+    x, y = table()
+    assert fit_rows(model, spoiled(x), y)["rows_left_out"] == [4]
+    assert shapes
+    assert [4, 1000] not in shapes
+
+
+@only_on("tensorflow")
+@pytest.mark.slow
+def test_under_xla_it_works_beside_the_guard_the_monitor_and_validation():
+    (x, y), front = table(), layers.BatchNormalization
+    histories = []
+    for jit_compile in (True, False):
+        keras.utils.set_random_seed(0)
+        model = net(front(), optimizer=ClipSGD(0.02), jit_compile=jit_compile)
+        options = {"callbacks": [NonFiniteGuard(), ClipMonitor()]}
+        options["validation_data"] = spoiled(x), y
+        histories.append(fit_rows(model, spoiled(x, -999), y, **options))
+    assert histories[0]["rows_left_out"] == histories[0]["val_rows_left_out"] == [4]
+    assert_close(*(history.values() for history in histories))

@@ -28,14 +28,12 @@ def update_without_copies(
     batch = y_true, y_pred, sample_weight
     if ops.is_concrete(is_kept):
         update(*batches.only(batch, is_kept))
-    elif group.built:
-        _update_and_subtract(group.metrics, is_kept, update, batch)
     else:
-        update(*batch)
+        _update_and_subtract(group, is_kept, update, batch)
 
 
 def _update_and_subtract(
-    metrics: list[keras.metrics.Metric],
+    group: keras.metrics.Metric,
     is_kept: Tensor,
     update: Callable[..., Any],
     batch: Any,
@@ -50,15 +48,16 @@ def _update_and_subtract(
     one = rows.take(rows.order(ops.cast(~is_kept, "int32")), 0 * places)
     # The batch as it is, its good rows, its copies, and the filler alone.
     fillings = ops.where(is_kept, places, one), ops.where(is_kept, one, places), one
-    variables = [v for metric in metrics for v in metric.variables]
-    states = [{id(v): ops.read_copy(v) for v in variables}]
+    states = [_state(group)]
     for each in (batch, *(batches.rearranged(batch, x) for x in fillings)):
         update(*each)
-        states.append({id(v): ops.read_copy(v) for v in variables})
+        states.append(_state(group))
+    if states[0].keys() != states[-1].keys():
+        return  # TensorFlow drops a trace that creates variables, and makes another.
 
     left_out = ops.sum(ops.cast(~is_kept, "int32"))
     size = ops.maximum(ops.sum(0 * places + 1), 1)
-    for metric in metrics:
+    for metric in group.metrics:
         courses = [[state[id(v)] for state in states] for v in metric.variables]
         applies = left_out > 0
         for course in courses:
@@ -72,6 +71,10 @@ def _update_and_subtract(
                 exact = course[0] + good - each * ops.cast(left_out, dtype)
                 value = ops.where(applies, exact, value)
             ops.assign(variable, value)
+
+
+def _state(group: keras.metrics.Metric) -> dict[int, Tensor]:
+    return {id(v): ops.read_copy(v) for v in group.variables}
 
 
 def _changes(course: list[Tensor]) -> list[Tensor]:

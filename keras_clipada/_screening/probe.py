@@ -102,7 +102,7 @@ class Probe:
             has_bad_label=batches.in_any(losses.bad_labels, count),
             fails=fails,
             is_shared_loss_finite=(
-                ops.isfinite(ops.sum(ops.stack(totals))) if totals else None
+                ~ops.any(~ops.isfinite(ops.stack(totals))) if totals else None
             ),
             predictions=predictions,
             is_rough=layers.has_unknown_statistics,

@@ -17,7 +17,6 @@ from keras_clipada._types import Tensor
 count: Any = len
 ignores_bad_labels = False
 is_tensor = torch.is_tensor
-beside = torch.column_stack
 trace = torch._C._functorch.maybe_current_level
 uncompiled = torch.compiler.disable
 
@@ -82,6 +81,10 @@ def positions(count: Count) -> Tensor:
 def fitted(x: torch.Tensor, count: Count, otherwise: int = 0) -> Tensor:
     x = gathered(x)
     return x if len(x) == count else x.new_full([count, *x.shape[1:]], otherwise)
+
+
+def beside(vectors: list[Tensor]) -> Tensor:
+    return torch.column_stack(list(map(gathered, vectors)))
 
 
 def with_row(table: torch.Tensor, value: float) -> Tensor:
