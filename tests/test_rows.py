@@ -268,6 +268,27 @@ def test_no_step_chooses_between_new_weights_and_a_copy_of_the_old(way, monkeypa
 
 @only_on("tensorflow")
 @pytest.mark.slow
+def test_under_xla_the_model_is_compiled_and_the_choice_to_skip_is_not(monkeypatch):
+    """Inside a branch of XLA's, a CPU's convolutions take twenty times as long."""
+    import tensorflow as tf
+
+    from keras_clipada._backends.tensorflow.branches import is_under_xla
+
+    conds, calls, cond = [], [], tf.cond
+    model = net(layers.Lambda(lambda x: calls.append(is_under_xla()) or x))
+    model.jit_compile = True
+    calls.clear()
+    monkeypatch.setattr(
+        tf, "cond", lambda *a, **k: conds.append(is_under_xla()) or cond(*a, **k)
+    )
+    fit_rows(model, *table())
+    assert calls
+    assert all(calls)
+    assert not all(conds)
+
+
+@only_on("tensorflow")
+@pytest.mark.slow
 def test_under_xla_it_works_beside_the_guard_the_monitor_and_validation():
     (x, y), front = table(), layers.BatchNormalization
     histories = []

@@ -117,6 +117,10 @@ def function_for(
 
         test_step = train_step
 
+        def _make_function(self, *args: Any, **kwargs: Any) -> Any:
+            # Bound to the model, this would not see the `attributes`.
+            return type(model)._make_function(self, *args, **kwargs)
+
         def __getattr__(self, name: str) -> Any:
             return attributes[name] if name in attributes else getattr(model, name)
 
