@@ -1,11 +1,11 @@
 """The rows that cannot be trained on, because something about them is not finite."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keras_clipada._backends import ops, rows
 from keras_clipada._screening import batches
 from keras_clipada._screening.probe import Response
-from keras_clipada._types import Condition, Tensor
+from keras_clipada._types import Tensor
 
 # If the model fails on all rows of so many batches running, the rows are not the cause.
 # The model has diverged, or the probe misjudges it. Either way, Keras' step takes over.
@@ -38,7 +38,7 @@ def find_faults(
     response: Response,
     has_nonfinite: Tensor,
     is_suspect: Tensor,
-    is_uneven: Condition,
+    is_uneven: Any,
     failed_batches: Tensor,
 ) -> Faults:
     """`failed_batches` counts those just before this one that had no sound row."""

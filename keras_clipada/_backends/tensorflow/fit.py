@@ -98,7 +98,7 @@ def screened(model: keras.Model, screen: Screen, step: Step) -> Step:
         and model.distribute_strategy.num_replicas_in_sync == 1
     )
     if is_compiled:
-        examine, take = map(_with_xla, (examine, take))
+        examine, take = _with_xla(examine), _with_xla(take)
 
     def run(batch: Any) -> Any:
         nonlocal step_builds
