@@ -89,6 +89,19 @@ def test_huge_targets_that_an_ordinary_feature_foretells_are_not_clipped():
     assert touched(fit_rows(steady(), x, y, 128, epochs=2))[1] == 0
 
 
+def test_huge_targets_that_only_the_model_foretells_are_not_clipped():
+    x, y = table(ROWS, features=32)
+    y[x.sum(1) > 10] = 1e4
+
+    def clipped(kernel):
+        model = keras.Sequential([keras.Input((32,)), layers.Dense(1, "exponential")])
+        model.layers[0].kernel.assign(np.full((32, 1), kernel))
+        model.compile(keras.optimizers.SGD(0.0), "mse")
+        return fit_rows(model, x, y, 256)["rows_clipped"]
+
+    assert (clipped(0.01), clipped(0.0)) == ([0], [np.sum(y == 1e4)])
+
+
 def test_an_event_does_not_overflow_an_exponential_after_batch_normalization():
     x, _ = with_events(1000)
     y = np.float32(1 + 50 * (x[:, 1:2] > 10))
@@ -153,15 +166,15 @@ def test_what_one_fit_has_learned_does_not_reach_the_next():
 
 @once
 def test_unrelated_targets_seldom_pass_the_test():
-    from keras_clipada._screening import signal
+    from keras_clipada._screening import betting
 
     rng, alarms = np.random.default_rng(0), 0
     rows = keras.ops.arange(32)
     for _ in range(100):
-        state, is_signal = keras.ops.zeros(signal.STATE_SIZE), False
+        state, is_signal = keras.ops.zeros(betting.STATE_SIZE), False
         for step in range(10):
             targets = keras.ops.array(rng.standard_t(2, (32, 3)), "float32")
-            test = signal.SignalTest(0.25, rows >= 0, rows + 32 * step, targets.clone)
+            test = betting.BettingTest(0.25, rows >= 0, rows + 32 * step, targets.clone)
             evidence = test.run(state, rows < 2)
             state += evidence.change
             is_signal |= bool(evidence.is_proof)

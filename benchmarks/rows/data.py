@@ -174,7 +174,7 @@ TASKS = {
     "spending": Task(spending, "table", 0, 4, True),
     "mnist": Task(mnist, "image", 10, 8, True),
     "reviews": Task(reviews, "words", 2, 3, True, pace=0.2),
-    "diamonds": Task(diamonds, "table", 0, 4, False),
+    "diamonds": Task(diamonds, "table", 0, 4, True),
     "wages": Task(wages, "table", 2, 4, False),
     "optdigits": Task(optdigits, "image", 10, 15, False),
     "artworks": Task(artworks, "tokens", 0, 8, False),

@@ -10,11 +10,10 @@ import keras
 from keras_clipada._backends import ops
 from keras_clipada._backends.protocols.fit import Decision, Screen
 from keras_clipada._keras import internals, model_internals
-from keras_clipada._screening import batches, cleaning
+from keras_clipada._screening import batches, cleaning, events
 from keras_clipada._screening.counts import Counts
 from keras_clipada._screening.probe import Probe
 from keras_clipada._screening.verdict import Verdict, judge
-from keras_clipada._screening.wildness import HISTORY_SIZE
 from keras_clipada._types import Tensor
 
 _UNUSED_LOSS = (
@@ -56,7 +55,7 @@ class RowScreen(Screen):
         self._has_had_error = False
         with model_internals.creating_for(model):
             self._counts = _zeros("rows", (len(Counts._fields),), "int")
-            self._history = _zeros("history", (HISTORY_SIZE,), "float32")
+            self._history = _zeros("history", (events.HISTORY_SIZE,), "float32")
             self._failed_batches = _zeros("failed_batches", (), "int")
 
     def forget(self) -> None:
@@ -117,7 +116,8 @@ class RowScreen(Screen):
         )
         dtype = internals.dtype_of(self._counts)
         ops.add(self._counts, ops.cast(ops.stack(list(change)), dtype))
-        ops.add(self._history, tally.history_change)
+        history = events.advanced(ops.read(self._history), tally.history_change)
+        ops.assign(self._history, history)
         # A batch of which no row has finite data says nothing about the model.
         has_failed = counts.bad_result + counts.unexplained + counts.unjudged > 0
         failed = ops.read(self._failed_batches) + ops.cast(has_failed, dtype)

@@ -7,10 +7,11 @@ import keras
 from keras_clipada._backends import ops
 from keras_clipada._backends.protocols.rows import Count
 from keras_clipada._screening import batches
+from keras_clipada._screening.events import History
 from keras_clipada._screening.faults import Faults, find_faults
 from keras_clipada._screening.probe import Probe
 from keras_clipada._screening.suspects import suspects
-from keras_clipada._screening.wildness import History, Wildness, weigh
+from keras_clipada._screening.wildness import Wildness, weigh
 from keras_clipada._types import Tensor
 
 

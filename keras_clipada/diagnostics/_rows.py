@@ -11,9 +11,9 @@ from keras_clipada._backends import models, ops
 from keras_clipada._clipping.norms import SHRINK
 from keras_clipada._keras import internals
 from keras_clipada._screening.batches import as_tensors
+from keras_clipada._screening.events import HISTORY_SIZE, advanced
 from keras_clipada._screening.probe import Probe
 from keras_clipada._screening.verdict import judge
-from keras_clipada._screening.wildness import HISTORY_SIZE
 from keras_clipada._types import Tensor
 from keras_clipada.diagnostics._gradients import lower_scales
 from keras_clipada.diagnostics._labels import has_mark
@@ -100,7 +100,7 @@ def screened_rows(
         batch, history = given
         failed_batches = ops.cast(0, "int32")
         verdict = judge(probe, *as_tensors(batch), factor, history, failed_batches)
-        return verdict.weights, history + verdict.history_change
+        return verdict.weights, advanced(history, verdict.history_change)
 
     compiled, history = models.compiled(model, examine), keras.ops.zeros(HISTORY_SIZE)
     # The first pass learns whether wild rows are signal, as a first epoch would.

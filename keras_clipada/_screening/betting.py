@@ -1,12 +1,8 @@
-"""Tells wild rows that are real events from those that are dirt.
+"""A running test of whether some rows lie at one end of a column of a table.
 
-A row in the wrong units has an ordinary target, and a real event does not. Likewise, a
-wild target that a feature foretells is no accident. So each test picks the rows that
-are wild on one side, features or targets, and looks at a table of the other side.
-
-For each column and each of its ends, the test bets that such a row lies at that end.
-The bet is fair if the two sides are unrelated. So by Ville's inequality, the mean of
-all winnings then ever reaches 100 times the stake in at most one run of 100.
+For each column and each of its ends, the test bets that each wild row lies there. The
+bet is fair if wildness has nothing to do with the table. By Ville's inequality, the
+mean of all winnings then grows a hundredfold in at most one run of 100.
 """
 
 import math
@@ -41,7 +37,7 @@ class Evidence(NamedTuple):
         return self.winnings > _PROOF
 
 
-class SignalTest(NamedTuple):
+class BettingTest(NamedTuple):
     """The test on one batch.
 
     Attributes:
@@ -49,7 +45,7 @@ class SignalTest(NamedTuple):
             it is, the more of the wild rows must lie at one end.
         counts: Flags the rows that take part, wild or not.
         slots: The number by which each row is known.
-        make_table: Returns the other side's columns. Most batches do not need them.
+        make_table: Returns the table, which most batches do not need.
     """
 
     stake: float
@@ -77,19 +73,26 @@ class SignalTest(NamedTuple):
     def _log_winnings(self, table: Tensor, is_new: Tensor) -> Tensor:
         """Return the logarithm of what these rows win at each column's upper end."""
         table = ops.where(self.counts[:, None], table, -math.inf)
-        total = ops.sum(ops.cast(self.counts, "int32"))
-        padded = rows.with_row(table, -math.inf)
-        top = rows.largest(padded, rows.count(table) // _PARTS + 1)
-        edge = rows.take(top, (total // _PARTS)[None])
+        edge, top = edges(table, self.counts, _PARTS), rows.max(table, [0])
         # Where many rows share the largest value, as in a class, they are all the end.
-        is_at_end = (table > edge) | ((table == edge) & (edge == top[:1]))
+        is_at_end = (table > edge) | ((table == edge) & (edge == top))
         at_end = ops.cast(is_at_end, "float32")
-        odds = ops.cast(total, "float32") / ops.maximum(rows.sum(at_end, [0]), 1.0)
+        odds = batches.how_many(self.counts) / ops.maximum(rows.sum(at_end, [0]), 1.0)
         factors = 1 + self.stake * (at_end * ops.minimum(odds, _BEST_ODDS) - 1)
         logs = rows.sum(ops.where(is_new[:, None], ops.log(factors), 0.0), [0])
         zeros = ops.cast(0 * rows.positions(_MOST_COLUMNS), "float32")
         padded = ops.concatenate([logs, zeros])[:_MOST_COLUMNS]
         return ops.reshape(padded, (_MOST_COLUMNS,))
+
+
+def edges(table: Tensor, counts: Tensor, parts: int) -> Tensor:
+    """Return, for each column, the value that one in so many counting rows exceeds.
+
+    The rows that do not count must hold -inf.
+    """
+    padded = rows.with_row(table, -math.inf)
+    top = rows.largest(padded, rows.count(table) // parts + 1)
+    return rows.take(top, (ops.sum(ops.cast(counts, "int32")) // parts)[None])
 
 
 def slots(sums: Tensor) -> Tensor:
