@@ -155,7 +155,10 @@ def test_the_memory_benchmark(run):
 def test_the_benchmark_of_dirty_rows(run, tmp_path):
     tasks, plot = load("rows.data").TASKS, tmp_path / "plot.png"
     digits = tasks["optdigits"]._replace(epochs=0)
-    with mock.patch.dict(tasks, {"optdigits": digits}, clear=True):
+    x = np.random.default_rng(0).standard_cauchy((2, 200, 1)).astype("float32")
+    split = load("networks.data").Split(*(load("networks.data").Rows(a, a) for a in x))
+    tiny = digits._replace(load=lambda: split, form="events", classes=0)
+    with mock.patch.dict(tasks, {"optdigits": digits, "tiny": tiny}, clear=True):
         text = run(
             "rows.dirty",
             *("--out", tmp_path, "--plot", plot, "--methods", "ClipRows", "auto"),
@@ -163,8 +166,12 @@ def test_the_benchmark_of_dirty_rows(run, tmp_path):
             NORMALIZES=[False],
             SHARES=[0.01],
             SEEDS=2,
+            EVENT_SEEDS=2,
             in_parallel=map,
         )
+    assert re.search(
+        r"the signal: their loss\n.*ratio.*\n.*\ntiny +64 +False +\d", text
+    )
     assert re.search(
         r"Share of dirty cells that pass\n.*ClipRows\noptdigits +1\n", text
     )

@@ -1,7 +1,7 @@
 """Around a step on JAX, which takes the model's state and returns the next."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -149,10 +149,11 @@ def _only_if(
             new if new is old or id(new) in chosen else ops.where(condition, new, old)
         )
 
-    with ExitStack() as hooks:
-        for optimizer in filter(None, [model.optimizer]):
-            hook = spying.intercepted(optimizer, "stateless_apply", apply_if)
-            hooks.enter_context(hook)
+    with (
+        spying.intercepted(model.optimizer, "stateless_apply", apply_if)
+        if model.optimizer
+        else nullcontext()
+    ):
         logs, after = take()
     return logs, jax.tree.map(select, after, state)
 

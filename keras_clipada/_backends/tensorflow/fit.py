@@ -80,7 +80,7 @@ def screened(model: keras.Model, screen: Screen, step: Step) -> Step:
     step_builds = (
         step.phase == "train"
         and model_internals.has_own_train_step(model)
-        and not (model.built or model.run_eagerly)
+        and not any(each.built for each in [model, *model_internals.optimizers(model)])
     )
 
     def examine(batch: Any) -> Any:
@@ -102,7 +102,7 @@ def screened(model: keras.Model, screen: Screen, step: Step) -> Step:
 
     def run(batch: Any) -> Any:
         nonlocal step_builds
-        if step_builds:
+        if step_builds and not tf.executing_eagerly():
             step_builds = False
             # TensorFlow drops a trace that creates variables, and makes another.
             return step.run(batch)
