@@ -21,9 +21,9 @@ _BEST_ODDS = 64.0
 _MOST_COLUMNS = 512
 # A row counts once, however many epochs show it. It is known by one of so many numbers.
 _SLOTS = 1021
-# The logarithms of the winnings at each end, and the slots that have been seen.
-_SIZES = [_MOST_COLUMNS, _MOST_COLUMNS, _SLOTS]
-STATE_SIZE = sum(_SIZES)
+_BETS = 2 * _MOST_COLUMNS
+# The logarithm of each bet's winnings, and then the slots that have been seen.
+STATE_SIZE = _BETS + _SLOTS
 
 
 class Evidence(NamedTuple):
@@ -58,10 +58,10 @@ class BettingTest(NamedTuple):
 
         def learn() -> Tensor:
             table = self.make_table()[:, :_MOST_COLUMNS]
-            ends = [self._log_winnings(x, is_new) for x in (table, -table)]
+            logs = self._log_winnings(ops.concatenate([table, -table]), is_new)
             is_slot = (self.slots[:, None] == rows.positions(_SLOTS)) & is_new[:, None]
             seen = rows.sum(ops.cast(is_slot, "float32"), [0])
-            return ops.concatenate([*ends, seen])
+            return ops.concatenate([logs, seen])
 
         change = ops.compute_if(ops.any(is_new), learn, 0 * state)
         logs = (state + change)[:-_SLOTS]
@@ -80,9 +80,8 @@ class BettingTest(NamedTuple):
         odds = batches.how_many(self.counts) / ops.maximum(rows.sum(at_end, [0]), 1.0)
         factors = 1 + self.stake * (at_end * ops.minimum(odds, _BEST_ODDS) - 1)
         logs = rows.sum(ops.where(is_new[:, None], ops.log(factors), 0.0), [0])
-        zeros = ops.cast(0 * rows.positions(_MOST_COLUMNS), "float32")
-        padded = ops.concatenate([logs, zeros])[:_MOST_COLUMNS]
-        return ops.reshape(padded, (_MOST_COLUMNS,))
+        zeros = ops.cast(0 * rows.positions(_BETS), "float32")
+        return ops.reshape(ops.concatenate([logs, zeros])[:_BETS], (_BETS,))
 
 
 def edges(table: Tensor, counts: Tensor, parts: int) -> Tensor:

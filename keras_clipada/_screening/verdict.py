@@ -41,10 +41,13 @@ def judge(
     is_uneven = batches.is_uneven(batch, count)
     faults = find_faults(response, has_nonfinite, is_suspect, is_uneven, failed_batches)
 
+    wild = None
     if features and factor:
-        targets, past = suspects(y, count, factor), History.of(history)
-        wild = weigh(features, targets, response, faults.is_sound, factor, past)
-    else:
-        wild = Wildness(ops.cast(~is_suspect, "float32"), is_suspect, 0 * history)
+        targets = suspects(y, count, factor)
+        if ops.peek(ops.any(features.rows | targets.rows)) is not False:
+            past = History.of(history)
+            wild = weigh(features, targets, response, faults.is_sound, factor, past)
+    # Without a suspect, no row is wild.
+    wild = wild or Wildness(ops.cast(~is_suspect, "float32"), is_suspect, 0 * history)
     weights = ops.where(faults.is_sound | faults.unjudged, wild.weights, 0.0)
     return Verdict(weights, faults, wild.is_spared, wild.history_change)
