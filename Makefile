@@ -73,7 +73,8 @@ else
 	$(TENSORFLOW) tests/test_[ab]*.py keras_clipada
 	$(TENSORFLOW) tests/test_c*.py
 	$(TENSORFLOW) tests/test_[d-n]*.py
-	$(TENSORFLOW) tests/test_[o-r]*.py
+	$(TENSORFLOW) tests/test_[o-q]*.py tests/test_r[!o]*.py
+	$(TENSORFLOW) tests/test_ro*.py
 	$(TENSORFLOW) tests/test_[s-z]*.py
 endif
 
