@@ -327,6 +327,10 @@ def optional_input_that_is_absent():
     return compiled(Optional()), on({"a": X, "b": None}, Y)
 
 
+if KERAS < (3, 11):  # Its `fit` takes no `None` among arrays.
+    del PROGRAMS["optional_input_that_is_absent"]
+
+
 @program()
 def sequences_of_varying_length():
     class Lengths(keras.utils.PyDataset):

@@ -208,7 +208,10 @@ def test_clip_rows_adds_one_read_to_a_step_and_no_copy_of_the_weights(bad_rows):
     kernels, waits = step(dirty.spoiled(x, rows=bad_rows))
     added = set(kernels.run) - set(plain.run)
     assert aten.topk.default in added
-    assert list(waits - plain_waits) == [1, 0, 0]
+    reads, scalars, uploads = waits - plain_waits
+    # The weighted mean of a dirty batch can spare an upload that Keras 3.10 makes.
+    assert (reads, scalars) == (1, 0)
+    assert uploads <= 0
     assert kernels.shapes.count((4, 1000)) == plain.shapes.count((4, 1000)) > 0
     assert all(map(has_a_kernel_on_mps, added))
 

@@ -324,10 +324,11 @@ class Folding(keras.Model):
 HARD_TO_SEE = {
     "int8 with LoRA": lambda: _quantized("int8"),
     "float8": lambda: _quantized("float8"),
-    "remat": _rematerialized,
     "folded time": lambda: Folding(layers.Dense(8, "tanh")),
     "folded and normalized": lambda: Folding(layers.BatchNormalization()),
 }
+if BACKEND != "tensorflow":  # There, Keras itself cannot fit such a model.
+    HARD_TO_SEE["remat"] = _rematerialized
 
 
 @pytest.mark.slow
