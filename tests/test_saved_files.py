@@ -51,6 +51,12 @@ CASES = {
         keras.optimizers.AdamW(0.05), clip_level="auto", clip_mode="variable"
     ),
     "tracking-from-torch": lambda: make("ClipAdam", 0.05, track_variables=True),
+    "factored-adam-from-torch": lambda: make(
+        "ClipAdam", 0.05, clip_level="auto", beta_1=0, accumulator_mode="factored"
+    ),
+    "factored-adagrad-from-jax": lambda: make(
+        "ClipRAdaGradD", b0=0.1, accumulator_mode="factored"
+    ),
 }
 
 
