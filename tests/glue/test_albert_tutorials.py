@@ -1,7 +1,10 @@
 """The notebooks that need keras-hub run, at a small size: `make test-tutorials`."""
 
 import itertools
+import json
 import re
+import tomllib
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -10,6 +13,7 @@ from conftest import SENTENCES
 from keras_clipada.experiments.glue import _data
 
 pytestmark = pytest.mark.tutorial
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -56,3 +60,50 @@ def test_many_devices(run_notebook, tiny, backend):
     assert "8 devices" in text
     assert "40 rows, filled up to 48" in text
     assert "clip_rate" in text
+
+
+def cell_with(name, text):
+    notebook = json.loads((ROOT / "tutorials" / f"{name}.ipynb").read_bytes())
+    sources = ["".join(cell["source"]) for cell in notebook["cells"]]
+    return next(source for source in sources if text in source)
+
+
+def read_as_the_notebook(text, path):
+    path.write_bytes(text.encode())
+    names = {"CSV": str(path), "ROWS": None, "pd": pd}
+    exec(cell_with("2-fine-tune-albert", "read_csv"), names)
+    return sorted(names["x"])
+
+
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [
+        ("My reviews\nsentence,label\nGood,1\nBad,0\n", "'My reviews'"),
+        ("Reviews;\r\n;\r\nsentence;label\r\nGood, or not;1\r\n", "'Reviews'"),
+        ("text,stars\nGood,5\n", "'text', 'stars'"),
+        ("Good,1\nBad,0\n", "'Good', '1'"),
+    ],
+)
+def test_a_file_with_other_columns_is_told_both_lists(text, found, tmp_path):
+    with pytest.raises(ValueError, match=f"`sentence` and `label`. Found: .{found}"):
+        read_as_the_notebook(text, tmp_path / "own.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '\ufeff"Sentence","Label"\r\n"a, b; c|d",1\r\n\r\n"e",0\r\n',
+        'id;label;sentence\n1;1;"a, b; c|d"\n2;0;e\n',
+        "sentence\tlabel\na, b; c|d\t1\ne\t0\n",
+    ],
+)
+def test_a_file_with_those_columns_is_read_as_people_save_it(text, tmp_path):
+    assert read_as_the_notebook(text, tmp_path / "own.csv") == ["a, b; c|d", "e"]
+
+
+@pytest.mark.parametrize("name", ["2-fine-tune-albert", "3-many-devices"])
+def test_a_notebook_installs_the_sentencepiece_that_the_package_needs(name):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    extra = project["optional-dependencies"]["experiments"]
+    (needed,) = (each for each in extra if each.startswith("sentencepiece"))
+    assert f'"{needed}"' in cell_with(name, "%pip")
