@@ -29,7 +29,8 @@ FACING_KERAS := $(patsubst %,tests/test_%.py,keras_internals with_keras resuming
 
 # The oldest releases that pyproject.toml allows. An older PyTorch is several gigabytes.
 OLDEST_jax := jax==0.5.0
-OLDEST_tensorflow := tensorflow==2.18.0
+OLDEST_tensorflow := "tensorflow==2.18.0; python_version < '3.13'" \
+	"tensorflow==2.20.0; python_version >= '3.13'"
 
 BACKENDS := tensorflow jax torch
 BACKEND_TESTS := $(BACKENDS:%=test-%)
@@ -95,7 +96,7 @@ $(OLDEST_TESTS): test-oldest-%: .venv/has-dev
 	$(PYTHON) -m venv .venv/oldest-$*
 	.venv/oldest-$*/bin/pip install --quiet --no-compile --editable ".[$*]" \
 		$(OLDEST_$*) keras==$(OLDEST_KERAS) \
-		hypothesis pandas pytest scipy tensorboard
+		cloudpickle hypothesis pandas pytest scipy tensorboard
 	KERAS_BACKEND=$* $(call PYTEST_OF,.venv/oldest-$*/bin) -m "not (tutorial or slow)" \
 		-k "not ($(LEFT_OUT) or test_benchmarks)" tests
 

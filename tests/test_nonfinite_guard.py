@@ -230,6 +230,8 @@ dirty.assert_trains_as_without_bad_rows(dirty.net, (dirty.spoiled(x), y))
 @pytest.mark.slow
 @pytest.mark.skipif(KERAS < (3, 16), reason="needs the Keras that fits this Flax")
 def test_with_nnx_enabled_the_callbacks_and_the_default_work():
+    # Flax 0.12.12 does not import with JAX 0.12, which Python 3.12 and later get.
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
     finish_all([start_python("-c", WITH_NNX, KERAS_NNX_ENABLED="true")])
 
 

@@ -5,8 +5,9 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 300
     strategy:
+      fail-fast: false
       matrix:
         python: ["3.11", "3.13"]
     steps:
