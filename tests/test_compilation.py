@@ -59,14 +59,18 @@ def test_update_step_is_traced_for_xla_as_documented(jit_compile, options, expec
 
 @only_on("tensorflow")
 def test_auto_stops_compiling_new_optimizers_since_no_code_is_freed(monkeypatch):
-    monkeypatch.setattr("keras_clipada._backends.tensorflow.runner._XLA_ALLOWANCE", 50)
+    runner = "keras_clipada._backends.tensorflow.runner"
+    monkeypatch.setattr(f"{runner}._XLA_ALLOWANCE", 50)
 
     def compiles(optimizer):
         TRACES.clear()
         train(optimizer, [[0.0]], [[[1.0]]], compiled=True)
         return TRACES[0]
 
-    assert [compiles(Watched()) for _ in range(3)] == [True, True, False]
+    monkeypatch.setattr(f"{runner}.TensorFlowRunner.has_warned", False)
+    with pytest.warns(UserWarning, match="without XLA.*memory") as caught:
+        assert [compiles(Watched()) for _ in range(4)] == [True, True, False, False]
+    assert len(caught) == 1
     assert compiles(Watched(jit_compile=True))
 
 

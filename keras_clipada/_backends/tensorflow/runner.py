@@ -1,5 +1,6 @@
 """A step on TensorFlow: the sum over replicas, then an XLA function on each device."""
 
+import warnings
 from collections.abc import Callable, Container, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -32,6 +33,7 @@ class TensorFlowRunner(Runner):
     """Keras' and TensorFlow's trackers do not look at the compiled steps held here."""
 
     spent_on_xla = 0
+    has_warned = False
 
     def __init__(
         self, optimizer: keras.optimizers.Optimizer, jit_compile: JitCompile
@@ -154,10 +156,21 @@ class TensorFlowRunner(Runner):
         count = len(internals.model_variables(self._optimizer))
         if count > _MOST_VARIABLES_FOR_XLA or tf.executing_eagerly():
             return False
-        if not self._compiled and TensorFlowRunner.spent_on_xla >= _XLA_ALLOWANCE:
-            return False
         can_reach_all = tf.distribute.has_strategy() or self._has_one_device()
-        return can_reach_all and global_state.allows_xla()
+        if not (can_reach_all and global_state.allows_xla()):
+            return False
+        if self._compiled or TensorFlowRunner.spent_on_xla < _XLA_ALLOWANCE:
+            return True
+        if not TensorFlowRunner.has_warned:
+            TensorFlowRunner.has_warned = True
+            warnings.warn(
+                "From now on, this process runs the step of each new keras-clipada "
+                "optimizer without XLA, which can be slower. TensorFlow never frees "
+                "what XLA compiles, so more models could run out of memory. To compile "
+                "them all the same, pass `jit_compile=True` to the optimizer.",
+                stacklevel=2,
+            )
+        return False
 
     def _has_one_device(self) -> bool:
         """An XLA function cannot reach a variable on another device."""
