@@ -22,7 +22,7 @@ from helpers import (
 )
 from spoiled import assert_state_stays_finite, normalized
 
-from keras_clipada import ClipAdam, ClipSGD
+from keras_clipada import ClipAdam, ClipSGD, NonFiniteGuard
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -174,3 +174,38 @@ def test_a_float8_layer_s_history_stays_finite(kind, value):
     fit(model, bad)
     assert all(np.isfinite(weight).all() for weight in model.get_weights())
     assert dense.inputs_amax_history.numpy().max() == abs(good[0]).max()
+
+
+@only_on("torch", "tensorflow")
+@pytest.mark.slow
+@pytest.mark.parametrize("has_guard", [False, True])
+@pytest.mark.parametrize("where", ["compute_loss", "compute_metrics"])
+def test_ctrl_c_in_the_middle_of_a_bad_batch_leaves_the_state_finite(where, has_guard):
+    model = normalized(run_eagerly=True)
+    bad, good = spoiled.data()
+    fit(model, good)
+    before = values(model.non_trainable_weights)
+
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    setattr(model, where, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, bad, callbacks=[NonFiniteGuard()] * has_guard)
+    assert_close(values(model.non_trainable_weights), before, 0)
+
+
+@only_on("torch")
+def test_ctrl_c_on_the_way_into_no_grad_leaves_gradients_on():
+    import torch
+
+    def interrupt(*args, **kwargs):
+        torch.no_grad().__enter__()
+        raise KeyboardInterrupt
+
+    fit(model := normalized())
+    model.compute_metrics = interrupt
+    with torch.enable_grad():
+        with pytest.raises(KeyboardInterrupt):
+            fit(model)
+        assert torch.is_grad_enabled()

@@ -82,6 +82,9 @@ class LayerState(Watcher):
                 is_own = _is_spoiled(pairs)
                 lists.assign_if(is_own if verdict is None else is_own | verdict, pairs)
 
+    def restore_after_error(self, before: list[Tensor]) -> None:
+        self.restore(before, None)
+
     def _written(self, before: list[Tensor]) -> _Written:
         copies, is_written = iter(before), self._copies.is_written
         each = [[(v, next(copies)) for v in group] for group in self.groups]

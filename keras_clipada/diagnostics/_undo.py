@@ -90,6 +90,9 @@ class Undo(Watcher):
             if scale.wrapper.built:
                 scale.excuse(found, is_bad)
 
+    def restore_after_error(self, before: _Before) -> None:
+        self._state.restore_after_error(before.state)
+
     def logs(self, logs: Any, before: _Before, verdict: Tensor) -> Any:
         if ops.peek(verdict[2]) is False:
             return logs

@@ -86,6 +86,9 @@ class Watcher(Protocol):
 
     def restore(self, before: Any, verdict: Any) -> None: ...
 
+    def restore_after_error(self, before: Any) -> None:
+        """Keep the layers' state finite after a step that was stopped half way."""
+
     def logs(self, logs: Any, before: Any, verdict: Any) -> Any:
         """Return the step's logs as they are after `restore`."""
         return logs

@@ -60,10 +60,18 @@ def watched(model: keras.Model, watcher: Watcher, step: Step) -> Step:
                 model_internals.build_for(model, batch)
         before = watcher.before()
         on_each_device(anchor, lambda _: watcher.prepare())
-        logs = step.run(batch)
-        votes = watcher.votes(before)
-        verdict = None if votes is None else _summed(tf.cast(votes, tf.float32)) > 0
-        on_each_device(anchor, lambda _, *both: watcher.restore(*both), before, verdict)
+        try:
+            logs = step.run(batch)
+            votes = watcher.votes(before)
+            verdict = None if votes is None else _summed(tf.cast(votes, "float32")) > 0
+            on_each_device(
+                anchor, lambda _, *both: watcher.restore(*both), before, verdict
+            )
+        except BaseException:
+            # Ctrl-C can stop an eager step half way. It lets a graph finish.
+            if tf.executing_eagerly() and not tf.distribute.has_strategy():
+                watcher.restore_after_error(before)
+            raise
         return watcher.logs(logs, before, verdict)
 
     return Step(step.phase, run, (*step.own, *watcher.own_variables()))

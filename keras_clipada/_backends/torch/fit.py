@@ -92,13 +92,19 @@ def watched(model: keras.Model, watcher: Watcher, step: Step) -> Step:
         with torch.no_grad():
             before = watcher.before()
             watcher.prepare()
-        logs = step.run(batch)
-        with torch.no_grad():
-            verdict: Any = watcher.votes(before)
-            if verdict is not None and _is_shared(model):
-                verdict = _summed(verdict.float()) > 0
-            watcher.restore(before, verdict)
-            return watcher.logs(logs, before, verdict)
+        try:
+            logs = step.run(batch)
+            with torch.no_grad():
+                verdict: Any = watcher.votes(before)
+                if verdict is not None and _is_shared(model):
+                    verdict = _summed(verdict.float()) > 0
+                watcher.restore(before, verdict)
+                return watcher.logs(logs, before, verdict)
+        except BaseException:
+            # After Ctrl-C, the layers may already have written their state.
+            with torch.no_grad():
+                watcher.restore_after_error(before)
+            raise
 
     return Step(step.phase, run, (*step.own, *watcher.own_variables()))
 
@@ -132,8 +138,10 @@ def screened(model: keras.Model, screen: Screen, step: Step) -> Step:
 
 def function(model: keras.Model, step: Step) -> model_link.StepFunction:
     def steps(batches: Any) -> Any:
-        for batch in batches:
-            logs = step.run(batch)
+        # Ctrl-C at the edge of a `no_grad` inside would leave gradients turned off.
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            for batch in batches:
+                logs = step.run(batch)
         return logs
 
     return steps
