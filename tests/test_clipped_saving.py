@@ -75,8 +75,9 @@ def test_the_slots_are_in_a_file_once(tmp_path):
             path = archive.extract("model.weights.h5", tmp_path)
         with h5py.File(path) as file:
             file.visititems(lambda name, item: items.append((name, item)))
-            # The note of what the state means is text.
-            return sum(getattr(x, "size", 0) for n, x in items if "layout" not in n)
+            # The notes of what the state means, and of the settings, are text.
+            arrays = [x for n, x in items if not n.endswith(("layout", "settings"))]
+            return sum(getattr(x, "size", 0) for x in arrays)
 
     optimizer = Clipped(Adam())
     scalars = len(optimizer.variables) - len(optimizer.inner_optimizer.variables)

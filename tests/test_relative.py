@@ -13,6 +13,7 @@ from helpers import (
     fit,
     make,
     once,
+    only_on,
     problem,
     sgd,
     small_model,
@@ -153,6 +154,12 @@ def on_images(name, *arguments, size=3, channels=4, **options):
     return layer
 
 
+def holding(layer):
+    model = keras.Model()
+    model.layer = layer
+    return model
+
+
 # For each kernel of a layer, the axes over which one neuron or filter extends.
 KERNELS = {
     "depthwise": (lambda: on_images("DepthwiseConv2D"), [(0, 1)]),
@@ -180,14 +187,57 @@ def test_a_loud_filter_leaves_the_others_alone_on_any_axis(name, level):
         top = 0.5 if level == 0.5 else 0.5 * top
         expected.append(w - g * top / np.maximum(size, top))
     optimizer = sgd("own", clip_level=level, clip_mode="unit")
+    model = holding(layer)
+    model.compile(optimizer)
     stepper(optimizer, layer.weights, compiled=True)(gradients)
     assert_close(values(layer.weights), expected)
 
 
 @once
+@pytest.mark.parametrize("name", ["transposed", "depthwise", "attention"])
+def test_such_a_kernel_in_no_model_is_refused_until_one_is_compiled(name):
+    layer, optimizer = KERNELS[name][0](), sgd("own", clip_mode="unit")
+    step, before = stepper(optimizer, layer.weights), values(layer.weights)
+    gradients = list(map(np.float32, before))
+    with pytest.raises(ValueError, match=r"needs the model.*compile.*kernel"):
+        step(gradients)
+    assert_close(values(layer.weights), before, 0)
+    model = holding(layer)
+    model.compile(optimizer)
+    step(gradients)
+    assert count(optimizer.iterations) == 1
+
+
+@once
+def test_a_plain_convolution_needs_no_model():
+    layer = on_images("Conv2D", 5)
+    (before,), gradient = values(layer.weights), np.ones((3, 3, 4, 5), "float32")
+    stepper(sgd("own", clip_level=1, clip_mode="unit"), layer.weights)([gradient])
+    assert_close(values(layer.weights), [before - 1 / 6])
+
+
+@pytest.mark.slow
+@only_on("tensorflow", "torch")
+def test_an_optimizer_that_a_train_step_holds_knows_the_layers():
+    layer, optimizer = KERNELS["transposed"][0](), sgd("own", clip_mode="unit")
+
+    class Own(keras.Model):
+        def train_step(self, data):
+            optimizer.apply([keras.ops.ones((3, 3, 5, 4))], layer.weights)
+            return {}
+
+    (before,), model = values(layer.weights), Own()
+    model.layer, model.held, model.built = layer, optimizer, True
+    optimizer.build(layer.weights)
+    model.compile(jit_compile=False)
+    model.make_train_function()
+    model.train_step(None)
+    assert_close(values(layer.weights), [before - 1 / 6])
+
+
+@once
 @pytest.mark.parametrize("mode", ["coordinate", "factored"])
-def test_adam_clips_such_filters_in_a_model_that_the_collector_hides(mode, monkeypatch):
-    monkeypatch.setattr("gc.get_objects", list)
+def test_adam_clips_such_filters_in_a_loop_of_one_s_own(mode):
     layers = [keras.layers.Conv2DTranspose(5, 3, use_bias=False), keras.layers.Dense(2)]
     model = keras.Sequential([keras.Input((8, 8, 4)), *layers])
     options = {"accumulator_mode": mode, "clip_mode": "unit"}

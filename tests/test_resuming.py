@@ -18,6 +18,7 @@ from helpers import (
     fit,
     make,
     once,
+    only_on,
     reloaded,
     small_model,
     start_python,
@@ -118,6 +119,19 @@ def test_resumes_from_shards(name, tmp_path):
     fresh = small_model(OPTIMIZERS[name]())
     fresh.load_weights(path)
     assert_close(everything(fresh), everything(model), 0)
+
+
+@only_on("tensorflow")
+@pytest.mark.slow
+def test_a_checkpoint_takes_a_weight_decay_that_is_a_variable(tmp_path):
+    def build():
+        optimizer = make("ClipAdam")
+        optimizer.weight_decay = keras.Variable(0.1, trainable=False)
+        return optimizer
+
+    fit(model := small_model(build()))
+    resumed = through_checkpoint(model, build, tmp_path)
+    assert_close(everything(resumed), everything(model), 0)
 
 
 KILLED = """

@@ -19,7 +19,7 @@ from helpers import (
     small_model,
 )
 
-from keras_clipada import Clipped, QuantileClipLevel
+from keras_clipada import Clipped, QuantileClipLevel, WarmupLinearDecay
 
 SAVED = Path(__file__).parent / "saved"
 EPOCHS = 4
@@ -54,6 +54,7 @@ CASES = {
     "factored-adam-from-torch": lambda: make(
         "ClipAdam", 0.05, clip_level="auto", beta_1=0, accumulator_mode="factored"
     ),
+    "settings-from-torch": lambda: make("ClipAdamW", WarmupLinearDecay(0.05, 40)),
     "factored-adagrad-from-jax": lambda: make(
         "ClipRAdaGradD", b0=0.1, accumulator_mode="factored"
     ),

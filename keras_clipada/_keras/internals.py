@@ -94,6 +94,11 @@ def batch_count(optimizer: Optimizer) -> Variable:
     return optimizer._iterations
 
 
+def given_rate(optimizer: Optimizer) -> Any:
+    """Return the rate's variable, schedule or function, and not its value."""
+    return optimizer._learning_rate
+
+
 def gradient_sums(optimizer: Optimizer) -> list[Variable]:
     return list(optimizer._accumulated_gradients)
 
@@ -136,10 +141,23 @@ def is_decayed(optimizer: Optimizer, variable: Variable) -> bool:
     return optimizer._use_weight_decay(variable)
 
 
+def untrack(optimizer: Optimizer, variable: Any) -> None:
+    """Take a variable out of the optimizer's own state."""
+    optimizer._tracker.untrack(variable)
+    accept_removals(optimizer._variables)
+
+
+def accept_removals(container: Any) -> None:
+    """`tf.train.Checkpoint` would refuse a list from which an item was removed."""
+    if hasattr(container, "_non_append_mutation"):
+        container._non_append_mutation = False
+        container._update_snapshot()
+
+
 def forget_variable(optimizer: Optimizer, variable: Any) -> None:
     """Take a variable out of the state of an optimizer, and of any that it holds."""
     for member in with_nested(optimizer):
-        member._tracker.untrack(variable)
+        untrack(member, variable)
 
 
 def keep_decay_last(optimizer: Optimizer) -> None:
@@ -151,7 +169,7 @@ def keep_decay_last(optimizer: Optimizer) -> None:
 
 def move_last(optimizer: Optimizer, variables: Iterable[Variable]) -> None:
     for variable in variables:
-        optimizer._tracker.untrack(variable)
+        untrack(optimizer, variable)
         optimizer._tracker.track(variable)
 
 
@@ -159,7 +177,7 @@ def move_last(optimizer: Optimizer, variables: Iterable[Variable]) -> None:
 def without(optimizer: Optimizer, variables: Sequence[Variable]) -> Iterator[None]:
     """Take the last of the optimizer's own variables out of its state for a while."""
     for variable in variables:
-        optimizer._tracker.untrack(variable)
+        untrack(optimizer, variable)
     try:
         yield
     finally:

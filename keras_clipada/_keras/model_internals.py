@@ -70,13 +70,24 @@ def optimizers(model: keras.Model) -> list[internals.Optimizer]:
     """
     if has_own_train_step(model):
         return internals.with_nested(*layers(model))
-    return internals.with_nested(model.optimizer)
+    return internals.with_nested(getattr(model, "optimizer", None))
 
 
 def creating_for(model: keras.Model) -> AbstractContextManager[Any]:
     """Return a scope in which new variables are placed as the model's are."""
     strategy = getattr(model, "_distribute_strategy", None)
     return strategy.scope() if strategy else nullcontext()
+
+
+def build_optimizer(model: keras.Model) -> None:
+    """Build it as the first step of `fit` would, unless it has been."""
+    if model.optimizer.built or not model.trainable_variables:
+        return
+    with creating_for(model):
+        model.optimizer.build(model.trainable_variables)
+    # On JAX, Keras 3.10 lists the optimizer's variables as soon as `fit` begins.
+    if hasattr(model, "_optimizer_variable_shardings"):
+        model._record_training_state_sharding_spec()
 
 
 def build_for(model: keras.Model, batch: Any) -> None:

@@ -6,8 +6,8 @@ one of our objects takes part.
 """
 
 import functools
+import traceback
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import keras
@@ -20,7 +20,7 @@ StepFunction: TypeAlias = Callable[..., Any]
 # Takes a model that has Keras' own `train_function`, and returns the one to use.
 Remake: TypeAlias = Callable[[keras.Model], StepFunction]
 
-_in_transit: ContextVar[keras.Model | None] = ContextVar("in_transit", default=None)
+_SAVING = ("get_compile_config", "compile_from_config", "_compile_from_config")
 _requests: dict[int, Remake] = {}
 
 
@@ -33,8 +33,14 @@ class LinkedOptimizer(keras.optimizers.Optimizer):
     def _join_wrapper(self, wrapper: keras.optimizers.LossScaleOptimizer) -> None:
         raise NotImplementedError
 
-    def _fit_tree(self, model: keras.Model, tree: dict[str, Any]) -> dict[str, Any]:
-        """Return the state tree that its model is to restore in place of this one."""
+    def _load_tree(
+        self, model: keras.Model, tree: dict[str, Any], load: Callable[[Any], None]
+    ) -> None:
+        """Have `load` restore a state tree into the optimizer's model."""
+        raise NotImplementedError
+
+    def _before_training(self, model: keras.Model) -> None:
+        """Hear that a model which holds the optimizer is making its train function."""
         raise NotImplementedError
 
     def _remake(self) -> Remake | None:
@@ -71,21 +77,33 @@ def has_own_function(model: keras.Model, phase: Phase) -> bool:
     return not str(getattr(plain, "__module__", "")).startswith("keras.")
 
 
+def model_in_transit() -> keras.Model | None:
+    """Return the model whose optimizers are being saved or loaded as configs.
+
+    Keras does not pass it to `get_config` or `from_config`. A subclass may hold several
+    optimizers and override the methods that call those, so we look among the callers.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name in _SAVING:
+            for value in frame.f_locals.values():
+                if isinstance(value, keras.Model):
+                    return value
+    return None
+
+
 def weights_in_transit() -> list[keras.Variable]:
     """Return the weights of the model that is being saved or loaded, if any.
 
     Only a place among these names a variable for sure. Paths can repeat and change on
     loading, and a place among the trainable variables moves when a layer is frozen.
     """
-    model = _in_transit.get()
+    model = model_in_transit()
     return [] if model is None else model.weights
 
 
 def optimizers_remake(model: keras.Model) -> Remake | None:
     """Return what one of the model's optimizers needs done, if any does."""
-    held = model_internals.optimizers(model)
-    wishes = [each._remake() for each in held if isinstance(each, LinkedOptimizer)]
-    return next(filter(None, wishes), None)
+    return next(filter(None, (each._remake() for each in _held(model))), None)
 
 
 def another_train_function(model: keras.Model, remake: Remake) -> StepFunction:
@@ -165,25 +183,35 @@ def _compile_from_config(method: Any, model: keras.Model, config: Any) -> None:
 
 
 def _set_state_tree(method: Any, model: keras.Model, state_tree: Any) -> None:
-    optimizer = _linked(model)
-    method(model, optimizer._fit_tree(model, state_tree) if optimizer else state_tree)
+    if optimizer := _linked(model):
+        optimizer._load_tree(model, state_tree, functools.partial(method, model))
+    else:
+        method(model, state_tree)
 
 
 def _linked(model: keras.Model) -> LinkedOptimizer | None:
     return find_linked(getattr(model, "optimizer", None), LinkedOptimizer)
 
 
+def _held(model: keras.Model) -> list[LinkedOptimizer]:
+    held = model_internals.optimizers(model)
+    return [each for each in held if isinstance(each, LinkedOptimizer)]
+
+
 def _make_train_function(method: Any, model: keras.Model, force: bool = False) -> Any:
-    if model.train_function is not None and not force:
+    if getattr(model, "train_function", None) is not None and not force:
         _dismiss(model.train_function)
         return method(model)
-    method(model, force=True)
+    for optimizer in _held(model):
+        optimizer._before_training(model)
+    result = method(model, force)
     if remake := _requests.pop(id(model), None) or optimizers_remake(model):
         model.train_function = remake(model)
+    return result
 
 
 def _make_test_function(method: Any, model: keras.Model, force: bool = False) -> Any:
-    _dismiss(model.test_function)
+    _dismiss(getattr(model, "test_function", None))
     return method(model, force)
 
 
@@ -205,30 +233,8 @@ def _set_model(method: Any, group: Any, model: keras.Model) -> None:
     others = [each for each in group.callbacks if not isinstance(each, LinkedCallback)]
     for callback in linked:
         callback._others = tuple(others)
-    group.callbacks[:] = linked + others
-
-
-def _save_or_load(method: Any, model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-    token = _in_transit.set(model)
-    try:
-        return method(model, *args, **kwargs)
-    finally:
-        _in_transit.reset(token)
-
-
-def _follow_saving(cls: type) -> None:
-    """Keras asks a model with a `compile` of its own to override these two as well."""
-    for name in ("get_compile_config", "compile_from_config"):
-        if cls is keras.Model or name in vars(cls):
-            _wrap(cls, name, _save_or_load)
-    subclasses: list[type] = cls.__subclasses__()
-    for subclass in subclasses:
-        _follow_saving(subclass)
-
-
-def _init_subclass(cls: type, /, **kwargs: Any) -> None:
-    super(keras.Model, cls).__init_subclass__(**kwargs)
-    _follow_saving(cls)
+    if linked:
+        group.callbacks = linked + others
 
 
 _wrap(keras.Model, "compile", _compile)
@@ -240,5 +246,3 @@ _KERAS_MAKES = {
 }
 _wrap(keras.optimizers.LossScaleOptimizer, "__init__", _make_wrapper)
 _wrap(keras.callbacks.CallbackList, "set_model", _set_model)
-_follow_saving(keras.Model)
-keras.Model.__init_subclass__ = classmethod(_init_subclass)

@@ -10,6 +10,8 @@ from typing import Any
 
 import keras
 
+from keras_clipada._keras import lora
+
 _TWO_LINES = (
     "call `task.compile(your_optimizer)` as for the saved run, and then "
     '`task.load_weights("task.keras")`.'
@@ -26,14 +28,24 @@ def advice_for(model: keras.Model | None) -> str:
     )
 
 
-def warn_of_lost_state(model: keras.Model | None) -> None:
+def warn_of_lost_state(model: keras.Model, had_lora: bool) -> None:
     """Explain, for a task, why its file has the state of other variables."""
-    if _is_task(model):
-        warnings.warn(
-            "The optimizer's state was not loaded. A keras-hub task forgets which of "
-            f"its layers were frozen. To resume it, freeze them again, {_TWO_LINES}",
-            stacklevel=2,
+    if not _is_task(model):
+        return
+    if had_lora and not lora.has_adapters(model):
+        cause = (
+            "saves LoRA's adapters merged into its kernels, and comes back without "
+            "them. To resume it, call `task.backbone.enable_lora` as before"
         )
+    else:
+        cause = (
+            "forgets which of its layers were frozen, and which had LoRA. To resume "
+            "it, set them up as before"
+        )
+    warnings.warn(
+        f"The optimizer's state was not loaded. A keras-hub task {cause}, {_TWO_LINES}",
+        stacklevel=2,
+    )
 
 
 def saved_arguments(model: keras.Model, config: dict[str, Any]) -> dict[str, Any]:

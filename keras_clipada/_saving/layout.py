@@ -16,8 +16,10 @@ from keras_clipada._clipping.clip_config import ClipConfig
 from keras_clipada._clipping.levels import QuantileClipLevel
 from keras_clipada._keras import internals
 from keras_clipada._keras.store_view import StoreView
+from keras_clipada._saving.settings import SETTINGS_KEY
 
 _KEY = "layout"
+_NOTES = {_KEY, SETTINGS_KEY}
 
 
 class Layout(NamedTuple):
@@ -38,10 +40,11 @@ class Layout(NamedTuple):
         store: Any,
         optimizer: keras.optimizers.Optimizer,
         load: Callable[[Mapping[str, Any]], None],
-    ) -> None:
+    ) -> bool:
         """Call `load` with the variables in `store`, unless they mean something else.
 
-        Files of plain Keras optimizers and of earlier releases have no note.
+        Return whether they were loaded. Files of plain Keras optimizers and of earlier
+        releases have no note.
         """
         keys, saved = list(store.keys()), self
         if _KEY in keys:
@@ -51,14 +54,15 @@ class Layout(NamedTuple):
         elif _has_other_shapes(optimizer, store):
             found = "its state for variables of other shapes"
         else:
-            load(StoreView(store, [key for key in keys if key != _KEY]))
-            return
+            load(StoreView(store, [key for key in keys if key not in _NOTES]))
+            return not has_other_count(optimizer, store)
         warnings.warn(
             f"Skipping variable loading for the optimizer {self}, because the file has "
             f"{found}. The model's weights are loaded, and the optimizer stays as it "
             "was: a new one starts afresh.",
             stacklevel=2,
         )
+        return False
 
 
 def needs_build(optimizer: keras.optimizers.Optimizer, store: Any) -> bool:
@@ -71,7 +75,7 @@ def has_other_count(optimizer: keras.optimizers.Optimizer, store: Any) -> bool:
 
 
 def variable_count(store: Any) -> int:
-    return len(set(store.keys()) - {_KEY})
+    return len(set(store.keys()) - _NOTES)
 
 
 def _has_other_shapes(optimizer: keras.optimizers.Optimizer, store: Any) -> bool:

@@ -1,6 +1,6 @@
 """One step, from the gradients of a batch to the new weights."""
 
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -26,7 +26,7 @@ class Step:
         clipper: The one for the constructor's level. `clip_config` may replace it.
         overwritten: The positions of variables whose "gradient" is their next value.
             They are neither measured nor clipped.
-        units: Those of the variables, if the constructor's mode is by unit.
+        units: Returns the variables' units. The model may be unknown until the step.
     """
 
     runner: Runner
@@ -37,7 +37,7 @@ class Step:
     skip_rule: SkipRule
     statistics: Statistics
     overwritten: Container[int]
-    units: Units | None
+    units: Callable[[], Units]
 
     def take(self, batch: Gradients, parts: StepParts) -> None:
         """Take one replica's unscaled gradients, in build order."""
@@ -101,7 +101,7 @@ class Step:
         assume_no_overflow: bool,
     ) -> GradientNorms:
         dtype = self.clipper_state.dtype
-        units = self.units if self.clip_config.mode == "unit" else None
+        units = self.units() if self.clip_config.mode == "unit" else None
         count = ops.read(self.statistics.counters.updates)
         shrink = None if assume_no_overflow else shrink_factor(count, dtype)
         return GradientNorms(gradients, dtype, self.overwritten, units, shrink, only_if)

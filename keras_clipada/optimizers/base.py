@@ -1,8 +1,7 @@
 """The base class of every optimizer here."""
 
-import weakref
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import keras
@@ -15,12 +14,9 @@ from keras_clipada._keras import (
     internals,
     kernels,
     loss_scale,
-    model_internals,
     model_link,
-    tasks,
 )
 from keras_clipada._keras.wrapper import WrappingOptimizer
-from keras_clipada._saving import state_tree
 from keras_clipada._saving.config import (
     DECAY_KEY,
     loaded_arguments,
@@ -28,14 +24,8 @@ from keras_clipada._saving.config import (
     variable,
 )
 from keras_clipada._saving.exclusions import EXCLUSIONS_KEY, Exclusions
-from keras_clipada._saving.layout import (
-    Layout,
-    has_other_count,
-    needs_build,
-    variable_count,
-)
 from keras_clipada._saving.multipliers import RateMultipliers
-from keras_clipada._saving.variables import AverageMasters, ClipperState, Counters
+from keras_clipada._saving.variables import ClipperState, Counters
 from keras_clipada._step.dropped_batches import LossScale
 from keras_clipada._step.layer_state import with_finite_state
 from keras_clipada._step.outcome import SkipRule, largest_square
@@ -45,9 +35,10 @@ from keras_clipada._step.statistics import Statistics
 from keras_clipada._step.step import Step
 from keras_clipada._types import Gradients, Variable
 from keras_clipada.optimizers._attributes import Argument, ClipArgument, KerasClipping
+from keras_clipada.optimizers._stored import StoredOptimizer
 
 
-class ClipadaOptimizer(model_link.LinkedOptimizer):
+class ClipadaOptimizer(StoredOptimizer):
     """An optimizer that takes our step. A subclass says what moves the weights."""
 
     clip_level = ClipArgument()
@@ -76,8 +67,6 @@ class ClipadaOptimizer(model_link.LinkedOptimizer):
         self._skip_warning = SkipWarning()
         self._exclusions = Exclusions()
         self._multipliers = RateMultipliers()
-        self._average_masters = AverageMasters()
-        self._model: weakref.ref[keras.Model] | None = None
         self._loss_scale: LossScale | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -141,7 +130,7 @@ class ClipadaOptimizer(model_link.LinkedOptimizer):
             overwritten=frozenset(
                 i for i, v in enumerate(known) if internals.is_overwritten(v)
             ),
-            units=self._units() if config.constructor_mode == "unit" else None,
+            units=cache(self._units),
         )
 
     @ops.entry_point
@@ -200,26 +189,8 @@ class ClipadaOptimizer(model_link.LinkedOptimizer):
         if has_decay_variable:
             optimizer.weight_decay = variable(optimizer.weight_decay, "weight_decay")
         optimizer._exclusions.load(optimizer, exclusions)
+        optimizer._resuming.comes_with_file = model_link.model_in_transit() is not None
         return optimizer
-
-    def save_own_variables(self, store: Any) -> None:
-        """Save the state, with a note of what it means."""
-        super().save_own_variables(store)
-        self._layout().save(store)
-
-    def load_own_variables(self, store: Any) -> None:
-        """Load the state, or warn if it is that of another kind of optimizer."""
-        if needs_build(self, store):
-            self._build_for_model()
-        with internals.without(self, self._lacking(variable_count(store))):
-            self._layout().load(store, self, super().load_own_variables)
-            if self.built and self._model and has_other_count(self, store):
-                tasks.warn_of_lost_state(self._model())
-
-    def set_weights(self, weights: Sequence[Any]) -> None:
-        """Set `variables` from a list of arrays."""
-        with internals.without(self, self._lacking(len(weights))):
-            super().set_weights(weights)
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Finish training, and warn if updates were skipped. `fit` calls this.
@@ -243,12 +214,9 @@ class ClipadaOptimizer(model_link.LinkedOptimizer):
     def _step_parts(self) -> StepParts:
         raise NotImplementedError
 
-    def _layout(self) -> Layout:
-        raise NotImplementedError
-
     def _units(self) -> Units:
         variables = internals.model_variables(self)
-        axes = kernels.output_axes(variables, self._model() if self._model else None)
+        axes = kernels.output_axes(variables, self._all_models)
         return Units([tuple(v.shape) for v in variables], axes)
 
     def _end_build(self) -> None:
@@ -257,9 +225,6 @@ class ClipadaOptimizer(model_link.LinkedOptimizer):
             self._statistics.counters.add_variable_norms(self)
         internals.keep_decay_last(self)
         self._average_masters.add_to(self)
-
-    def _join_model(self, model: keras.Model) -> None:
-        self._model = weakref.ref(model)
 
     def _join_wrapper(self, wrapper: loss_scale.LossScaleOptimizer) -> None:
         loss_scale.load_inner_apart(wrapper, partial(self._fits, wrapper))
@@ -272,31 +237,6 @@ class ClipadaOptimizer(model_link.LinkedOptimizer):
 
     def _remake(self) -> model_link.Remake | None:
         return with_finite_state if self.skip_nonfinite else None
-
-    def _fit_tree(self, model: keras.Model, tree: dict[str, Any]) -> dict[str, Any]:
-        if state_tree.optimizer_count(tree) > len(model.optimizer.variables):
-            self._build_for_model()
-        return state_tree.renamed(tree, model)
-
-    def _build_for_model(self) -> None:
-        """Build as the first step of `fit` would, if a model has this optimizer."""
-        model = self._model() if self._model else None
-        if model is None or find_ours(model.optimizer) is not self:
-            return
-        if not model.optimizer.built and model.trainable_variables:
-            with model_internals.creating_for(model):
-                model.optimizer.build(model.trainable_variables)
-
-    def _fits(self, wrapper: loss_scale.LossScaleOptimizer, count: int) -> bool:
-        if count > len(wrapper.variables):
-            self._build_for_model()
-        own = count - (len(wrapper.variables) - len(self.variables))
-        return own + len(self._lacking(own)) == len(self.variables)
-
-    def _lacking(self, count: int) -> list[Variable]:
-        """Return the variables that a state of this length is too old to have."""
-        masters = self._average_masters.variables
-        return masters if count + len(masters) == len(self.variables) else []
 
     def _has_decay_variable(self) -> bool:
         return isinstance(getattr(self, "weight_decay", None), keras.Variable)

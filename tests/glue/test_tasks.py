@@ -114,6 +114,39 @@ def test_a_task_with_a_frozen_layer_resumes_by_the_lines_of_its_warning(
     assert_goes_on_alike(loaded, task)
 
 
+@pytest.mark.slow
+@ALWAYS_SLOW
+@keras_warns
+def test_a_task_with_lora_learns_on_by_the_lines_of_its_warning(new_task, tmp_path):
+    def prepare(task):
+        task.backbone.enable_lora(2)
+        rate = WarmupLinearDecay(0.01, 8)
+        task.compile(ClipAdamW(rate, beta_1=0, accumulator_mode="factored"))
+
+    prepare(task := new_task())
+    fit(task)
+    cause = f"(?s)adapters merged.*enable_lora.*{TWO_LINES}"
+    with pytest.warns(UserWarning, match=cause) as caught:
+        loaded = reloaded(task, tmp_path)
+    assert not any("frozen" in str(warning.message) for warning in caught)
+    prepare(loaded)
+    loaded.load_weights(tmp_path / "model.keras")
+    assert_close(loaded.predict(X, verbose=0), task.predict(X, verbose=0))
+    fit(loaded)
+    assert count(loaded.optimizer.iterations) == 4
+    adapters = values(w for w in loaded.trainable_weights if "lora" in w.name)
+    assert adapters
+    assert all(adapter.any() for adapter in adapters)
+
+
+@once
+def test_a_task_at_the_end_of_its_schedule_is_loaded_whole(new_task, tmp_path):
+    task = new_task()
+    task.compile(ClipAdamW(WarmupLinearDecay(0.01, 2)))
+    fit(task)
+    assert_close(everything(reloaded(task, tmp_path)), everything(task), 0)
+
+
 @once
 @keras_warns
 @pytest.mark.parametrize("callback", [ClipMonitor, NonFiniteGuard])
