@@ -72,7 +72,7 @@ def read_as_the_notebook(text, path):
     path.write_bytes(text.encode())
     names = {"CSV": str(path), "ROWS": None, "pd": pd}
     exec(cell_with("2-fine-tune-albert", "read_csv"), names)
-    return sorted(names["x"])
+    return sorted(names["x"]), names["classes"].tolist()
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,13 @@ def test_a_file_with_other_columns_is_told_both_lists(text, found, tmp_path):
     ],
 )
 def test_a_file_with_those_columns_is_read_as_people_save_it(text, tmp_path):
-    assert read_as_the_notebook(text, tmp_path / "own.csv") == ["a, b; c|d", "e"]
+    found = read_as_the_notebook(text, tmp_path / "own.csv")
+    assert found == (["a, b; c|d", "e"], ["0", "1"])
+
+
+def test_two_ways_to_write_an_accent_are_one_class(tmp_path):
+    text = "sentence,label\na,caf\u00e9\nb,Cafe\u0301\n"
+    assert read_as_the_notebook(text, tmp_path / "own.csv")[1] == ["caf\u00e9"]
 
 
 @pytest.mark.parametrize("name", ["2-fine-tune-albert", "3-many-devices"])
