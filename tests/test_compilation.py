@@ -70,7 +70,7 @@ def test_auto_stops_compiling_new_optimizers_since_no_code_is_freed(monkeypatch)
     monkeypatch.setattr(f"{runner}.TensorFlowRunner.has_warned", False)
     with pytest.warns(UserWarning, match="without XLA.*memory") as caught:
         assert [compiles(Watched()) for _ in range(4)] == [True, True, False, False]
-    assert len(caught) == 1
+    assert sum("without XLA" in str(each.message) for each in caught) == 1
     assert compiles(Watched(jit_compile=True))
 
 

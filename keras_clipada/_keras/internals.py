@@ -148,10 +148,14 @@ def untrack(optimizer: Optimizer, variable: Any) -> None:
 
 
 def accept_removals(container: Any) -> None:
-    """`tf.train.Checkpoint` would refuse a list from which an item was removed."""
-    if hasattr(container, "_non_append_mutation"):
-        container._non_append_mutation = False
-        container._update_snapshot()
+    """Have TensorFlow number the items of a list anew, after some were removed.
+
+    Otherwise `tf.train.Checkpoint` would refuse the list.
+    """
+    if getattr(container, "_non_append_mutation", False):
+        container._self_unconditional_checkpoint_dependencies.clear()
+        container._self_unconditional_dependency_names.clear()
+        type(container).__init__(container, container._storage)
 
 
 def forget_variable(optimizer: Optimizer, variable: Any) -> None:
