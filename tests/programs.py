@@ -275,6 +275,10 @@ def stateful_lstm():
     return compiled(keras.Sequential(parts)), on(SEQUENCES, Y)
 
 
+if BACKEND == "torch" and KERAS == (3, 15):  # Keras itself cannot fit it.
+    del PROGRAMS["stateful_lstm"]
+
+
 @program()
 def image_augmentation():
     front = [layers.RandomFlip(), layers.RandomContrast(0.2), layers.GaussianNoise(0.1)]
