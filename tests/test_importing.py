@@ -6,7 +6,7 @@ import pytest
 from helpers import TESTS, finish, start_python
 
 
-@pytest.mark.slow
+@pytest.mark.slow("jax", "tensorflow", "torch")
 def test_keras_programs_give_the_same_results_after_the_import():
     status, output = finish(start_python(TESTS / "programs_without_us.py"))
     assert status == 0, output
