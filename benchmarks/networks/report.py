@@ -60,7 +60,11 @@ def table(
         return " / ".join(map(str, each))
 
     rows = ([task, *(cell(task, name) for name in peers)] for task in tasks)
-    lines = [["Task", *peers], ["---"] * (len(peers) + 1), *rows]
+    return markdown(["Task", *peers], rows)
+
+
+def markdown(titles: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [titles, ["---"] * len(titles), *rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 

@@ -1,6 +1,7 @@
 """Trains one task for every seed, rate and schedule at once, on JAX."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -37,7 +38,8 @@ class Trainer:
             keras.utils.set_random_seed(seed)
             model = task.model()
             starts.append([v.value for v in model.trainable_variables])
-        self._variables = model.trainable_variables
+        self._model, self._variables = model, model.trainable_variables
+        self._updater = cache(self._make_updater)
         self._starts = jax.tree.map(lambda *each: jnp.stack(each), *starts)
         self._rows = np.stack([_draw(task, seed) for seed in seeds], axis=1)
         fixed = [v.value for v in model.non_trainable_variables]
@@ -63,7 +65,8 @@ class Trainer:
         grid = np.meshgrid(*axes, indexing="ij")
         decay, rate, seed = (axis.ravel() for axis in grid)
         weights = [start[seed] for start in self._starts]
-        update, state = self._updater(contender, len(seed))
+        update, first = self._updater(contender)
+        state = jax.tree.map(lambda x: np.repeat(x[None], len(seed), 0), first)
         checks, losses = self.task.steps - 1 - _GAP * np.arange(_CHECKS), []
         for t, rows in enumerate(self._rows):
             # A decaying rate has the same mean as a constant one.
@@ -74,10 +77,11 @@ class Trainer:
                 losses.append(self._losses(weights))
         return np.mean(losses, axis=0).reshape(grid[0].shape)
 
-    def _updater(self, contender: Contender, runs: int) -> tuple[Any, Any]:
-        """Return the compiled update of all runs, and its first state."""
+    def _make_updater(self, contender: Contender) -> tuple[Any, Any]:
+        """Return the compiled update of all runs, and the first state of one."""
         rates, task, rule = [0.0], self.task, contender.rule
         optimizer = contender.optimizer(lambda: rates[0])
+        self._model.compile(optimizer)
         optimizer.build(self._variables)
 
         def update(
@@ -95,9 +99,7 @@ class Trainer:
         first = [v.value for v in optimizer.variables], rule.start(len(self._variables))
         return (
             jax.jit(jax.vmap(update, (0, 0, 0, 0, None)), donate_argnums=(0, 1)),
-            jax.tree.map(
-                lambda x: jnp.asarray(np.repeat(np.asarray(x)[None], runs, 0)), first
-            ),
+            jax.tree.map(np.asarray, first),
         )
 
 

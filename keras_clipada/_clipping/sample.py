@@ -13,39 +13,44 @@ SIZE = 22
 
 
 class Sample:
-    """Up to `SIZE` entries for each norm that `mode` takes, the same at every step."""
+    """Up to `size` entries for each norm that `mode` takes, the same at every step."""
 
-    def __init__(self, shapes: Sequence[tuple[int, ...]], mode: ClipMode) -> None:
+    def __init__(
+        self, shapes: Sequence[tuple[int, ...]], mode: ClipMode, size: int = SIZE
+    ) -> None:
         sizes = [math.prod(shape) for shape in shapes]
-        self._is_global = mode == "global"
-        counts = _share(sizes) if self._is_global else [min(n, SIZE) for n in sizes]
-        self._shapes, self._counts = shapes, tuple(counts)
+        self._is_global, self._size = mode == "global", size
+        counts = _share(sizes) if self._is_global else [min(n, size) for n in sizes]
+        self._shapes, self.counts = shapes, tuple(counts)
         self._positions = list(map(_spread, sizes, counts))
 
-    def direction(self, gradients: Sequence[Tensor | None], norms: Norms) -> Tensor:
-        """Return the sampled entries of g / |g|, filled up with zeros."""
-        each = zip(gradients, self._shapes, self._positions, strict=True)
-        wanted = [(g, shape, at) for g, shape, at in each if g is not None and at]
-        zero = ops.cast([0.0], norms.dtype)
-        picked = ops.concatenate([zero, *lists.pick(wanted, norms.dtype)])
-        are_present = tuple(g is not None for g in gradients)
-        layout = _layout(self._counts, are_present, self._is_global)
+    def entries(self, values: Sequence[Tensor | None], dtype: str) -> Tensor:
+        """Return the sampled entries, filled up with zeros: a row for each norm."""
+        each = zip(values, self._shapes, self._positions, strict=True)
+        wanted = [(x, shape, at) for x, shape, at in each if x is not None and at]
+        picked = ops.concatenate([ops.cast([0.0], dtype), *lists.pick(wanted, dtype)])
+        are_present = tuple(x is not None for x in values)
+        layout = _layout(self.counts, are_present, self._is_global, self._size)
+        rows = () if self._is_global else (len(values),)
         entries = ops.pick(picked, tuple(picked.shape), layout)
-        entries = ops.reshape(entries, (*norms.scaled.shape, SIZE))
-        scaled = norms.scaled[..., None]
+        return ops.reshape(entries, (*rows, self._size))
+
+    def direction(self, gradients: Sequence[Tensor | None], norms: Norms) -> Tensor:
+        """Return the sampled entries of g / |g|."""
+        entries, scaled = self.entries(gradients, norms.dtype), norms.scaled[..., None]
         return ops.where(scaled > 0, entries * norms.scale[..., None] / scaled, 0.0)
 
 
 @lru_cache(maxsize=16)
 def _layout(
-    counts: tuple[int, ...], are_present: tuple[bool, ...], is_global: bool
+    counts: tuple[int, ...], are_present: tuple[bool, ...], is_global: bool, size: int
 ) -> tuple[int, ...]:
     """Number the picked entries from 1, with 0 in the places that have none."""
     numbers, layout = itertools.count(1), list[int]()
     for count, is_present in zip(counts, are_present, strict=True):
         layout += [next(numbers) if is_present else 0 for _ in range(count)]
-        layout += [] if is_global else [0] * (SIZE - count)
-    return (*layout, *[0] * (SIZE - len(layout)))
+        layout += [] if is_global else [0] * (size - count)
+    return (*layout, *[0] * (size - len(layout)))
 
 
 def _share(sizes: list[int]) -> list[int]:

@@ -99,6 +99,14 @@ def given_rate(optimizer: Optimizer) -> Any:
     return optimizer._learning_rate
 
 
+def rate_after(optimizer: Optimizer, batches: int) -> Any:
+    """Return the rate that a schedule gives so many batches on, or else the rate."""
+    rate = optimizer._learning_rate
+    if batches and isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+        return rate(optimizer._iterations + batches)
+    return optimizer.learning_rate
+
+
 def gradient_sums(optimizer: Optimizer) -> list[Variable]:
     return list(optimizer._accumulated_gradients)
 

@@ -153,8 +153,9 @@ class WrappingOptimizer(keras.optimizers.Optimizer):
         else:
             warnings.warn(
                 f"Skipping variable loading for the clipping of '{self.name}': it was "
-                "saved with another kind of `clip_level` or `clip_mode`, or one of the "
-                "two optimizers was not built. Its level and counts were not loaded.",
+                "saved with another kind of `clip_level`, `clip_mode` or `rate_cap`, "
+                "or one of the two optimizers was not built. Its level and counts were "
+                "not loaded.",
                 stacklevel=2,
             )
 

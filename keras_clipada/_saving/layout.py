@@ -107,6 +107,7 @@ def own_layout(
         f"{mode} quantile level": isinstance(level, QuantileClipLevel),
         "momentum": optimizer.beta_1 > 0,
         f"{accumulator} {squares} of squares": accumulator,
+        "rate cap": optimizer.rate_cap,
         "variable norms": optimizer.track_variables,
     }
     return _layout(type(optimizer).__name__, optimizer, parts)

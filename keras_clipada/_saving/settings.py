@@ -14,7 +14,7 @@ SETTINGS_KEY = "settings"
 Settings: TypeAlias = list[dict[str, Any]]
 # A user may change these to rescue a run, and a file does not overwrite them.
 _FREE = (
-    *("clip_level", "clip_mode", "skip_above", "skip_nonfinite"),
+    *("clip_level", "clip_mode", "skip_above", "rate_cap", "skip_nonfinite"),
     *("track_variables", "jit_compile", "name", "built"),
 )
 

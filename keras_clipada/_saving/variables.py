@@ -2,9 +2,9 @@
 
 Keras makes `iterations` and the rate, then come the `Counters`, and `clip_level` if it
 is a variable. At build, Keras makes the averages and the gradient sums, then come the
-clipper's state, the rule's, `variable_norms`, `weight_decay` if it is a variable, and
-the `AverageMasters`. Keras loads by position, so a new option may only append, and only
-when it is on.
+clipper's state, the `CapState`, the rule's state, `variable_norms`, `weight_decay` if
+it is a variable, and the `AverageMasters`. Keras loads by position, so a new option may
+add variables only when it is on.
 
 The variables are held in plain classes, where Keras' trackers do not add them again.
 """
@@ -35,7 +35,7 @@ class Counters:
     `_step/packed_counters.py` encodes `skip_run`, `skip_note` and `peak_norm`.
     """
 
-    def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
+    def __init__(self, optimizer: keras.optimizers.Optimizer, has_cap: bool) -> None:
         def scalar(name: str, dtype: str) -> Variable:
             return optimizer.add_variable((), dtype=dtype, name=name)
 
@@ -51,6 +51,7 @@ class Counters:
         self.peak_norm = scalar("peak_norm", "float32")
         self.peak_step = scalar("peak_step", "int")
         self.peak_variable = scalar("peak_variable", "int")
+        self.capped_share = scalar("capped_share", "float32") if has_cap else None
         self.variable_norms: Variable | None = None
 
     def add_variable_norms(self, optimizer: keras.optimizers.Optimizer) -> None:
@@ -79,6 +80,36 @@ class ClipperState:
         """There are no `values` while an assigned level is in force."""
         if values:
             lists.assign_if(only_if, zip(self._kept, values, strict=True))
+
+
+class CapState:
+    """What `rate_cap` keeps. All but `updates` have an entry for each variable.
+
+    Attributes:
+        updates: The number of updates that the cap has seen.
+        peak_rate: The highest rate, from which a schedule counts as decaying.
+        last_rate: The rate of the last update, before the cap.
+        square_length: The recent mean square of a step's entries at a rate of 1.
+        mean_s: The mean of the rule's S, where that is a slot.
+        size: The root mean square of the weights, on which the cap is based.
+        boost: The logarithm of a factor on the cap, which is at least 1.
+        sample: Some of the weights, as they were at the last check.
+    """
+
+    def __init__(self, optimizer: keras.optimizers.Optimizer, sample_size: int) -> None:
+        count = len(internals.model_variables(optimizer))
+        self.dtype = arithmetic_dtype(optimizer)
+
+        def add(
+            name: str, shape: Shape = (count,), dtype: str = self.dtype
+        ) -> Variable:
+            return optimizer.add_variable(shape, dtype=dtype, name=f"cap_{name}")
+
+        self.updates = add("updates", (), "int")
+        self.peak_rate, self.last_rate = add("peak_rate"), add("last_rate")
+        self.square_length, self.mean_s = add("square_length"), add("mean_s")
+        self.size, self.boost = add("size"), add("boost")
+        self.sample = add("sample", (count, sample_size))
 
 
 class FactorSlots(NamedTuple):

@@ -1,9 +1,10 @@
 """Another Keras optimizer as the updater."""
 
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
+from typing import Any
 
 import keras
 
@@ -15,9 +16,11 @@ from keras_clipada._clipping.scaling import Scaling
 from keras_clipada._keras import internals, stages
 from keras_clipada._keras.internals import dtype_of
 from keras_clipada._saving.variables import AverageMasters
-from keras_clipada._step import averages
+from keras_clipada._step import averages, step_lengths
 from keras_clipada._step.parts import Update, Updater
-from keras_clipada._types import Gradients, StepScalars, Tensor, Variable
+from keras_clipada._step.rate_cap import Capping, RateCap, with_capping
+from keras_clipada._step.step_lengths import Lengths
+from keras_clipada._types import Gradients, Operand, StepScalars, Tensor, Variable
 
 # These are linear in a row's entries, or square them, and write by adding. So a row's
 # sum with zeros in its repeats gives the dense result, at the cost of those rows alone.
@@ -83,8 +86,12 @@ class Inner:
         gradients: Gradients,
         times: int = 1,
         only_if: Mapping[int, Tensor] | None = None,
+        shares: Sequence[Operand] = (),
     ) -> None:
-        """Hand on `times` the unscaled `gradients`, as a training loop would."""
+        """Hand on `times` the unscaled `gradients`, as a training loop would.
+
+        Any `shares` are each variable's factor on the rate.
+        """
         factor = times * (self.optimizer.loss_scale_factor or 1)
         values = [None if g is None else ops.split_rows(g)[0] for g in gradients]
         if factor != 1:
@@ -102,6 +109,10 @@ class Inner:
                 if self.average_masters.variables and group.use_ema:
                     advance = partial(self._advance_averages, group)
                     stack.enter_context(stages.averaging_with(group, advance))
+                if shares:
+                    share_of = partial(self._entry_for, shares)
+                    dtype = internals.wide_dtype(self.variables)
+                    stack.enter_context(stages.scaling_rates(group, share_of, dtype))
                 if only_if:
                     run = partial(self._run_if_present, only_if)
                     stack.enter_context(stages.moving_through(group, run))
@@ -110,6 +121,9 @@ class Inner:
     def _advance_averages(self, group: keras.optimizers.Optimizer) -> None:
         values = list(map(ops.read, internals.model_variables(group)))
         averages.advance(group, self.average_masters, values)
+
+    def _entry_for(self, entries: Sequence[Operand], variable: Variable) -> Operand:
+        return entries[internals.index(self.optimizer, variable)]
 
     def _run_if_present(
         self, only_if: Mapping[int, Tensor], variable: Variable, action: Action
@@ -127,6 +141,7 @@ class InnerUpdater(Updater):
 
     inner: Inner
     updates: Variable
+    cap: RateCap | None
 
     def keeps_rows(self) -> Container[int]:
         return {
@@ -154,9 +169,35 @@ class InnerUpdater(Updater):
     def prepare(
         self, measured: GradientNorms, scaling: Scaling, scalars: StepScalars
     ) -> Update:
-        return Update([partial(self._apply, measured, scaling)], scaling.largest_square)
+        capping = self.cap and self._capping(self.cap, measured, scaling)
+        apply = partial(self._apply, measured, scaling, capping)
+        return with_capping(Update([apply], scaling.largest_square), capping)
 
-    def _apply(self, measured: GradientNorms, scaling: Scaling) -> None:
+    def _capping(
+        self, cap: RateCap, measured: GradientNorms, scaling: Scaling
+    ) -> Capping:
+        """Take each variable's rate and length from the group that updates it."""
+        inner, dtype, mean_s = self.inner, measured.dtype, None
+        rates: Any = 0.0
+        lengths: Any = 0.0
+        for group in inner.groups:
+            length: Operand | None = step_lengths.fixed_length(group)
+            if length is None:
+                squares = cap.mean_squares(scaling.squares)
+                mean_s = ops.read(cap.state.mean_s) + squares
+                sizes = cap.current_sizes()
+                length = step_lengths.of_keras(group, squares, mean_s, sizes)
+            own = set(map(id, internals.model_variables(group)))
+            is_own = ops.cast([float(id(v) in own) for v in inner.variables], dtype)
+            # The update comes with the window's last batch, and is now at its first.
+            rate = internals.rate_after(group, inner.steps - 1)
+            rates = rates + is_own * ops.cast(ops.as_gradient(rate), dtype)
+            lengths = lengths + is_own * length
+        return cap.plan(measured, rates, Lengths(lengths, mean_s))
+
+    def _apply(
+        self, measured: GradientNorms, scaling: Scaling, capping: Capping | None
+    ) -> None:
         inner = self.inner
         pairs = zip(measured.given, scaling.apply(measured.values), strict=True)
         clipped = [
@@ -165,7 +206,10 @@ class InnerUpdater(Updater):
         if inner.steps > 1:
             # The window's sums are empty now: the last batch stands for them all.
             inner.count_batches(inner.steps - 1)
-        inner.apply(clipped, inner.steps, measured.only_if)
+        shares = []
+        if capping:
+            shares = list(map(lists.operands(capping.shares), range(len(clipped))))
+        inner.apply(clipped, inner.steps, measured.only_if, shares)
 
 
 def _top_rate(sgds: list[keras.optimizers.SGD]) -> Tensor:

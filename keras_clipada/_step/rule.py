@@ -26,12 +26,16 @@ _LONGEST_ADAM_STEP = 6.0
 
 
 class Coefficients(NamedTuple):
-    """The scalars of one update. Bias correction is in `floor` and `correction`."""
+    """The scalars of one update. Bias correction is in `floor` and `correction`.
+
+    `correction` has been divided by `bias_m`, the part that makes up for m.
+    """
 
     weight: Tensor
     floor: Tensor
     correction: Tensor
     epsilon: Operand
+    bias_m: Operand = 1.0
 
 
 @dataclass(frozen=True)
@@ -78,9 +82,8 @@ class Rule:
         # As in Keras' Adam, the divisor of S is moved outside `b + epsilon`.
         bias_m = -ops.expm1(t * _log(self.beta_1))
         bias_s = ops.where(n > 0, -ops.expm1(n * _log(self.beta_2)), 1.0)
-        return Coefficients(
-            eta * self.forget, floor * bias_s, ops.sqrt(bias_s) / bias_m, epsilon
-        )
+        weight, correction = eta * self.forget, ops.sqrt(bias_s) / bias_m
+        return Coefficients(weight, floor * bias_s, correction, epsilon, bias_m)
 
     def momentum_change(self, m: Tensor, c: Tensor) -> Tensor:
         """Return what a clipped gradient adds to m."""

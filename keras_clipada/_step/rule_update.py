@@ -60,15 +60,19 @@ class RuleUpdate:
         if state.shared_s is None:
             return Shared(now, now.correction, bound=rule.bound(now))
         s = ops.read(state.shared_s)
-        if rule.accumulator_mode == "global":
-            change = rule.accumulator_change(s, ops.sum(scaling.squares), now)
-        else:
-            change = (
-                rule.accumulator_change(s, scaling.squares, now) * measured.presence()
-            )
-        after = s + change
+        after = self.next_shared_s(measured, scaling.squares, now)
         divisor = rule.divisor(s if rule.delayed else after, now)
         return Shared(now, rule.divide(now.correction, divisor), after)
+
+    def next_shared_s(
+        self, measured: GradientNorms, squares: Tensor, now: Coefficients
+    ) -> Tensor:
+        """Return a shared S with each variable's squared norm added to it."""
+        assert self.state.shared_s is not None
+        rule, s = self.rule, ops.read(self.state.shared_s)
+        if rule.accumulator_mode == "global":
+            return s + rule.accumulator_change(s, ops.sum(squares), now)
+        return s + rule.accumulator_change(s, squares, now) * measured.presence()
 
     @contextmanager
     def updating(

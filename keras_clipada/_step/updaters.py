@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_clipada._backends import ops
+from keras_clipada._backends import lists, ops
 from keras_clipada._backends.protocols.fused import FusedUpdate
 from keras_clipada._backends.protocols.runner import Action, Runner
 from keras_clipada._clipping.norms import GradientNorms
@@ -16,12 +16,15 @@ from keras_clipada._clipping.rule_traits import RuleTraits, SgdStep
 from keras_clipada._clipping.scaling import Scaling
 from keras_clipada._keras import internals
 from keras_clipada._saving.variables import AverageMasters, FactorSlots
+from keras_clipada._step import step_lengths
 from keras_clipada._step.accumulators import Margins, margins_before_clipping
 from keras_clipada._step.averages import average_weights
 from keras_clipada._step.parts import Update, Updater
+from keras_clipada._step.rate_cap import Capping, RateCap, with_capping
 from keras_clipada._step.rule_update import RuleUpdate, Shared
+from keras_clipada._step.step_lengths import Lengths
 from keras_clipada._step.weights import Decay
-from keras_clipada._types import StepScalars, Tensor
+from keras_clipada._types import Operand, StepScalars, Tensor
 
 # See `Update.actions`.
 _VARIABLES_AN_ACTION = 50
@@ -33,6 +36,7 @@ class _Prepared(NamedTuple):
     shared: Shared
     rate: Tensor
     shrinkage: Tensor
+    capping: Capping | None
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class RuleUpdater(Updater):
     clips: bool
     sparse: Container[int]
     is_overridden: bool
+    cap: RateCap | None
 
     def keeps_rows(self) -> Container[int]:
         return self.sparse
@@ -76,7 +81,8 @@ class RuleUpdater(Updater):
         rule_update, rate = self.rule_update, ops.cast(scalars.rate, measured.dtype)
         shrinkage = self.decay.shrinkage(scalars, rate, measured.dtype)
         shared = rule_update.prepare(measured, scaling, rate)
-        moves = self._moves(_Prepared(measured, scaling, shared, rate, shrinkage))
+        capping = self.cap and self._capping(self.cap, measured, scaling, shared, rate)
+        prepared = _Prepared(measured, scaling, shared, rate, shrinkage, capping)
         square = None
         if not self.clips or rule_update.rule.accumulator_mode is not None:
             square = scaling.largest_square * ops.maximum(shared.now.weight, 1.0)
@@ -84,22 +90,57 @@ class RuleUpdater(Updater):
         for_host = [rate, shrinkage, shared.step_factor, now.weight, now.floor]
         optional = now.epsilon, shared.bound
         for_host += [x for x in optional if not isinstance(x, float | None)]
-        return Update([*moves, partial(rule_update.finish, shared)], square, for_host)
+        actions = [*self._moves(prepared), partial(rule_update.finish, shared)]
+        return with_capping(Update(actions, square, for_host), capping)
 
     def end_batch(self) -> None:
         if self.optimizer.use_ema:
             weights, masters = self.rule_update.weights, self.average_masters
             average_weights(self.optimizer, weights, masters, self.runner)
 
+    def _capping(
+        self,
+        cap: RateCap,
+        measured: GradientNorms,
+        scaling: Scaling,
+        shared: Shared,
+        rate: Tensor,
+    ) -> Capping:
+        rule, now = self.rule_update.rule, shared.now
+        if fixed := step_lengths.fixed_length(rule):
+            lengths = Lengths(fixed)
+        elif rule.accumulator_mode in ("coordinate", "factored"):
+            squares, s = cap.mean_squares(scaling.squares), ops.read(cap.state.mean_s)
+            lengths = step_lengths.with_slots(rule, now, squares, s)
+        else:
+            sizes = ops.sqrt(cap.mean_squares(scaling.squares))
+            lengths = Lengths(sizes * (shared.step_factor * now.bias_m))
+        rates = rate * ops.cast(self.multipliers, measured.dtype)
+        capping = cap.plan(measured, rates, lengths)
+        if rule.eta == "lr_squared" and shared.s is not None:
+            # The square of a rate that was not used would stall all later steps.
+            used = scaling.squares * capping.shares.tensor**2
+            shared.s = self.rule_update.next_shared_s(measured, used, now)
+        return capping
+
+    def _factors(self, prepared: _Prepared, part: range) -> dict[int, Operand]:
+        """Return the factors on the rate of these variables: multiplier and cap."""
+        factors = {index: self.multipliers[index] for index in part}
+        if prepared.capping is None:
+            return dict(factors)
+        share_of = lists.operands(prepared.capping.shares)
+        return {index: _times(share_of(index), k) for index, k in factors.items()}
+
     def _moves(self, prepared: _Prepared) -> list[Action]:
         count = len(self.multipliers)
         # A subclass may carry a tensor from one call of `update_step` to the next.
         size = count if self.is_overridden else _VARIABLES_AN_ACTION
-        parts = (range(start, start + size) for start in range(0, count, size))
+        parts = (range(count)[start : start + size] for start in range(0, count, size))
         return [partial(self._move, prepared, part) for part in parts]
 
     def _move(self, prepared: _Prepared, part: range) -> None:
-        measured, scaling, shared, _, _ = prepared
+        measured, scaling, shared, *_ = prepared
+        factors = self._factors(prepared, part)
         chosen = [g if i in part else None for i, g in enumerate(measured.values)]
         pairs = zip(measured.gradients, scaling.apply(chosen), strict=True)
         with self.rule_update.updating(shared, self._margins(prepared, part)):
@@ -107,11 +148,11 @@ class RuleUpdater(Updater):
                 if gradient is None or c is None:
                     continue
                 clipped = ops.with_values(gradient, c)
+                move = partial(self._move_one, prepared, index, clipped, factors[index])
                 if index in measured.only_if:
-                    move = partial(self._move_one, prepared, index, clipped)
                     self.runner.when(measured.only_if[index], move)
                 else:
-                    self._move_one(prepared, index, clipped)
+                    move()
 
     def _margins(self, prepared: _Prepared, part: range) -> dict[int, Margins]:
         # A subclass may change the gradient on its way to the rule.
@@ -123,11 +164,13 @@ class RuleUpdater(Updater):
         }
         return margins_before_clipping(factors, prepared.measured, prepared.scaling)
 
-    def _move_one(self, prepared: _Prepared, index: int, clipped: Tensor) -> None:
-        weights, multiplier = self.rule_update.weights, self.multipliers[index]
+    def _move_one(
+        self, prepared: _Prepared, index: int, clipped: Tensor, factor: Operand
+    ) -> None:
+        weights = self.rule_update.weights
         if self.decay.applies[index]:
-            weights.shrink(index, _times(prepared.shrinkage, multiplier))
-        rate = _times(prepared.rate, multiplier)
+            weights.shrink(index, _times(prepared.shrinkage, factor))
+        rate = _times(prepared.rate, factor)
         self.optimizer.update_step(clipped, weights.variables[index], rate)
 
 
@@ -138,15 +181,16 @@ class FusedUpdater(RuleUpdater):
         return [partial(self._move_all, prepared)]
 
     def _move_all(self, prepared: _Prepared) -> None:
-        measured, scaling, shared, rate, shrinkage = prepared
+        measured, scaling, shared, rate, shrinkage, _ = prepared
         rule, slots = self.rule_update.rule, self.rule_update.state.slots
+        factors = self._factors(prepared, range(len(slots)))
         update = FusedUpdate(
             variables=self.rule_update.weights.variables,
             scaling=scaling.describe(measured.values),
             momentums=[each.m for each in slots],
             accumulators=[each.s for each in slots],
             masters=[each.master for each in slots],
-            multipliers=self.multipliers,
+            multipliers=list(map(float, factors.values())),
             decayed=self.decay.applies,
             shrinkage=shrinkage,
             rate=rate,
@@ -173,6 +217,7 @@ def choose_updater(
     multipliers: Sequence[float],
     clips: bool,
     is_overridden: bool,
+    cap: RateCap | None,
 ) -> Updater:
     """Return the fastest updater that does what the optimizer's `update_step` does."""
     moves = decay_moves(optimizer)
@@ -195,6 +240,7 @@ def choose_updater(
         clips,
         sparse,
         is_overridden,
+        cap,
     )
 
 
@@ -203,5 +249,5 @@ def decay_moves(optimizer: keras.optimizers.Optimizer) -> bool:
     return not isinstance(optimizer.weight_decay, numbers.Real | None)
 
 
-def _times(x: Any, multiplier: float) -> Tensor:
-    return x if multiplier == 1 else x * multiplier
+def _times(x: Any, factor: Operand) -> Tensor:
+    return x if isinstance(factor, float | int) and factor == 1 else x * factor

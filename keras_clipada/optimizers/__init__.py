@@ -26,6 +26,9 @@ Args:
     bias_correction: Whether to make up for the averages starting at zero.
     learning_rate_multipliers: A dict from regular expressions to factors. The first
         that is found in a variable's `path` scales its step and its weight decay.
+    rate_cap: `"auto"` lowers the rate of each variable whose steps would be too long
+        for the size of its weights. A schedule still decays from there. A number sets
+        how long they may be: `"auto"` is 0.5. `None` leaves the rate as it is.
     skip_nonfinite: Whether a NaN or an infinity in a gradient skips the update. In
         `fit`, it then stays out of the layers' state too.
     track_variables: Whether to keep each variable's norm, in `variable_norms`.

@@ -14,7 +14,7 @@ from keras_clipada._types import AccumulatorMode, ClipMode
 from keras_clipada.optimizers._signatures import DEFAULT_VARIABLE, is_default
 
 _CLIPPING = ["clip_level", "clip_mode", "skip_above"]
-_EVERYWHERE = ["skip_nonfinite", "track_variables", "jit_compile"]
+_EVERYWHERE = ["rate_cap", "skip_nonfinite", "track_variables", "jit_compile"]
 
 
 class Variant(NamedTuple):
@@ -89,6 +89,12 @@ def _eta(name: str, value: Any) -> Any:
     return _checks.number(name, value, "[0, inf)", ', or "lr_squared"')
 
 
+def _rate_cap(name: str, value: Any) -> Any:
+    if isinstance(value, str) and value == "auto":
+        return value
+    return _checks.number(name, value, "(0, inf)", ', "auto", or None for no cap')
+
+
 def _name(name: str, value: Any) -> str:
     if not isinstance(value, str) or "/" in value:
         raise _checks.rejected(name, "a string without '/'", value)
@@ -119,6 +125,7 @@ _OURS: dict[str, _Check] = {
     "clip_mode": _among(*get_args(ClipMode)),
     "skip_above": _optional(_within("[1, inf)")),
     "learning_rate_multipliers": _optional(_multipliers),
+    "rate_cap": _optional(_rate_cap),
     "eta": _eta,
     # The square of b0 must fit float32.
     "b0": _within("[0, 1e19]"),

@@ -11,6 +11,7 @@ LearningRate: TypeAlias = (
     float | keras.optimizers.schedules.LearningRateSchedule | Callable[[], Any]
 )
 Eta: TypeAlias = float | Literal["lr_squared"]
+RateCapArgument: TypeAlias = float | Literal["auto"] | None
 Multipliers: TypeAlias = Mapping[str, float] | None
 
 

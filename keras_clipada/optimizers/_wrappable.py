@@ -6,10 +6,11 @@ import keras
 
 from keras_clipada._clipping.clip_config import KERAS_CLIPPING
 from keras_clipada._keras import internals
+from keras_clipada._step.step_lengths import KNOWN_KERAS
 from keras_clipada.optimizers.base import ClipadaOptimizer
 
 
-def check_wrappable(inner: Any) -> None:
+def check_wrappable(inner: Any, rate_cap: Any) -> None:
     """Raise a `ValueError` unless `Clipped` can keep its promises for `inner`."""
     if not isinstance(inner, keras.optimizers.Optimizer):
         raise ValueError(
@@ -18,6 +19,14 @@ def check_wrappable(inner: Any) -> None:
         )
     for member in internals.with_nested(inner):
         _check_member(member)
+    for group in internals.groups(inner):
+        if rate_cap is not None and not isinstance(group, KNOWN_KERAS):
+            names = ", ".join(sorted(cls.__name__ for cls in KNOWN_KERAS))
+            raise ValueError(
+                "`rate_cap` must know how long the steps of `inner_optimizer` are. It "
+                f"knows {names} and their subclasses. "
+                f"Received: {type(group).__name__} with rate_cap={rate_cap!r}"
+            )
     steps = {group.gradient_accumulation_steps for group in internals.groups(inner)}
     if len(steps) > 1:
         raise ValueError(

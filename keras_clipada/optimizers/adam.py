@@ -16,6 +16,7 @@ from keras_clipada.optimizers._signatures import (
     KerasOptions,
     LearningRate,
     Multipliers,
+    RateCapArgument,
 )
 from keras_clipada.optimizers.paper import PaperOptimizer
 
@@ -56,6 +57,7 @@ class ClipAdam(PaperOptimizer):
         epsilon: float = 1e-7,
         bias_correction: bool = True,
         learning_rate_multipliers: Multipliers = None,
+        rate_cap: RateCapArgument = None,
         skip_nonfinite: bool = True,
         track_variables: bool = False,
         jit_compile: JitCompile = "auto",
@@ -93,6 +95,7 @@ class ClipAdamW(PaperOptimizer):
         bias_correction: bool = True,
         weight_decay: float | None = 0.004,
         learning_rate_multipliers: Multipliers = None,
+        rate_cap: RateCapArgument = None,
         skip_nonfinite: bool = True,
         track_variables: bool = False,
         jit_compile: JitCompile = "auto",
@@ -129,6 +132,7 @@ class ClipRAdam(PaperOptimizer):
         epsilon: float = 1e-7,
         bias_correction: bool = True,
         learning_rate_multipliers: Multipliers = None,
+        rate_cap: RateCapArgument = None,
         skip_nonfinite: bool = True,
         track_variables: bool = False,
         jit_compile: JitCompile = "auto",
@@ -165,6 +169,7 @@ class ClipRAdamD(PaperOptimizer):
         epsilon: float = 1e-7,
         bias_correction: bool = False,
         learning_rate_multipliers: Multipliers = None,
+        rate_cap: RateCapArgument = None,
         skip_nonfinite: bool = True,
         track_variables: bool = False,
         jit_compile: JitCompile = "auto",
@@ -196,6 +201,7 @@ class RAdamD(PaperOptimizer):
         epsilon: float = 1e-7,
         bias_correction: bool = False,
         learning_rate_multipliers: Multipliers = None,
+        rate_cap: RateCapArgument = None,
         skip_nonfinite: bool = True,
         track_variables: bool = False,
         jit_compile: JitCompile = "auto",

@@ -25,11 +25,13 @@ from keras_clipada._saving.config import (
 )
 from keras_clipada._saving.exclusions import EXCLUSIONS_KEY, Exclusions
 from keras_clipada._saving.multipliers import RateMultipliers
-from keras_clipada._saving.variables import ClipperState, Counters
+from keras_clipada._saving.variables import CapState, ClipperState, Counters
+from keras_clipada._step import rate_cap
 from keras_clipada._step.dropped_batches import LossScale
 from keras_clipada._step.layer_state import with_finite_state
 from keras_clipada._step.outcome import SkipRule, largest_square
 from keras_clipada._step.parts import StepParts
+from keras_clipada._step.rate_cap import RateCap
 from keras_clipada._step.skip_warning import SkipWarning
 from keras_clipada._step.statistics import Statistics
 from keras_clipada._step.step import Step
@@ -44,6 +46,7 @@ class ClipadaOptimizer(StoredOptimizer):
     clip_level = ClipArgument()
     clip_mode = ClipArgument()
     skip_above = Argument()
+    rate_cap = Argument()
     skip_nonfinite = Argument()
     track_variables = Argument()
     jit_compile = Argument()
@@ -59,8 +62,9 @@ class ClipadaOptimizer(StoredOptimizer):
         self._clip_config = ClipConfig(
             arguments.get("clip_level"), arguments.get("clip_mode", "global")
         )
+        counters = Counters(self, has_cap=arguments["rate_cap"] is not None)
         self._statistics = Statistics(
-            Counters(self), internals.batch_count(self), self._clip_config
+            counters, internals.batch_count(self), self._clip_config
         )
         # A level that is a variable becomes part of the optimizer's state here.
         self._arguments = arguments
@@ -132,6 +136,7 @@ class ClipadaOptimizer(StoredOptimizer):
             ),
             units=cache(self._units),
         )
+        self._cap = self._make_cap()
 
     @ops.entry_point
     def apply(
@@ -219,6 +224,18 @@ class ClipadaOptimizer(StoredOptimizer):
         axes = kernels.output_axes(variables, self._all_models)
         return Units([tuple(v.shape) for v in variables], axes)
 
+    def _make_cap(self) -> RateCap | None:
+        if (capped_share := self._statistics.counters.capped_share) is None:
+            return None
+        return RateCap(
+            constant=rate_cap.AUTO if self.rate_cap == "auto" else self.rate_cap,
+            variables=internals.model_variables(self),
+            fans=partial(fans_of, self),
+            state=CapState(self, rate_cap.SAMPLE_SIZE),
+            capped_share=capped_share,
+            runner=self._runner,
+        )
+
     def _end_build(self) -> None:
         """Add the variables that come after a subclass's."""
         if self.track_variables:
@@ -264,6 +281,11 @@ def skips_spikes(optimizer: ClipadaOptimizer) -> bool:
 def find_ours(optimizer: Any) -> ClipadaOptimizer | None:
     """Return our optimizer, which may be inside a `LossScaleOptimizer`."""
     return model_link.find_linked(optimizer, ClipadaOptimizer)
+
+
+def fans_of(optimizer: ClipadaOptimizer) -> list[tuple[int, int]]:
+    """Return the fan-in and the fan-out of each of the variables that it trains."""
+    return kernels.fans(internals.model_variables(optimizer), optimizer._all_models)
 
 
 def statistics_of(optimizer: ClipadaOptimizer) -> Statistics:

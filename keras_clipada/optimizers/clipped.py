@@ -17,6 +17,7 @@ from keras_clipada.optimizers._arguments import check_wrapper_arguments, own_arg
 from keras_clipada.optimizers._signatures import (
     DEFAULT_GLOBAL,
     DEFAULT_LEVEL,
+    RateCapArgument,
     WrapperOptions,
 )
 from keras_clipada.optimizers._wrappable import check_wrappable
@@ -62,13 +63,14 @@ class Clipped(ClipadaOptimizer, WrappingOptimizer):
         clip_level: ClipLevel = DEFAULT_LEVEL,
         clip_mode: ClipMode = DEFAULT_GLOBAL,
         skip_above: float | None = None,
+        rate_cap: RateCapArgument = None,
         skip_nonfinite: bool = True,
         track_variables: bool = False,
         jit_compile: JitCompile = "auto",
         **kwargs: Unpack[WrapperOptions],
     ) -> None:
         ours, options = check_wrapper_arguments(own_arguments(locals()))
-        check_wrappable(inner_optimizer)
+        check_wrappable(inner_optimizer, ours["rate_cap"])
         # Given a function, Keras makes no variable for the rate.
         super().__init__(
             ours, learning_rate=lambda: inner_optimizer.learning_rate, **options
@@ -84,7 +86,7 @@ class Clipped(ClipadaOptimizer, WrappingOptimizer):
             return
         super().build(variables)
         # A `MultiOptimizer` that is given a function finds its groups only now.
-        check_wrappable(self.inner_optimizer)
+        check_wrappable(self.inner_optimizer, self.rate_cap)
         self._end_build()
 
     def _layout(self) -> Layout:
@@ -100,5 +102,5 @@ class Clipped(ClipadaOptimizer, WrappingOptimizer):
         return StepParts(
             StepScalars(level=self._clip_config.level_at(inner.batch_count())),
             InnerAccumulation(inner) if inner.steps > 1 else None,
-            InnerUpdater(inner, self._statistics.counters.updates),
+            InnerUpdater(inner, self._statistics.counters.updates, self._cap),
         )

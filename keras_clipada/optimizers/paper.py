@@ -84,6 +84,7 @@ class PaperOptimizer(ClipadaOptimizer, HookedOptimizer):
             multipliers=self._multipliers.values,
             clips=self._clip_config.level is not None,
             is_overridden=method is not PaperOptimizer.update_step,
+            cap=self._cap,
         )
         scalars = StepScalars(
             rate=ops.as_gradient(self.learning_rate),

@@ -13,6 +13,7 @@ from keras_clipada.optimizers._signatures import (
     ClipOptions,
     LearningRate,
     Multipliers,
+    RateCapArgument,
 )
 from keras_clipada.optimizers.paper import PaperOptimizer
 
@@ -40,6 +41,7 @@ class ClipSGD(PaperOptimizer):
         skip_above: float | None = None,
         beta_1: float = 0.0,
         learning_rate_multipliers: Multipliers = None,
+        rate_cap: RateCapArgument = None,
         skip_nonfinite: bool = True,
         track_variables: bool = False,
         jit_compile: JitCompile = "auto",

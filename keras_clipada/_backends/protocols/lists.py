@@ -59,6 +59,10 @@ class Lists:
         """Call this outside a branch, and use the result inside."""
         return PerVariable(x, self.ops.indexer(x) if len(x.shape) else None)
 
+    def operands(self, x: PerVariable) -> Callable[[int], Operand]:
+        """Return `x.at`, or a like function for Python numbers if they are known."""
+        return x.at
+
     def multiply(self, values: Gradients, factors: PerVariable) -> Gradients:
         return [None if g is None else g * factors.at(i) for i, g in enumerate(values)]
 

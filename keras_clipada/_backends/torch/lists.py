@@ -5,7 +5,7 @@ keeps the loops where they make fewer passes over memory, and so do sharded tens
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -76,6 +76,9 @@ class TorchLists(Lists):
         if not _on_accelerator(_present(values)):
             return super().clip(values, bound)
         return _spread(clamped(_present(values), host.number(bound)), values)
+
+    def operands(self, x: PerVariable) -> Callable[[int], Operand]:
+        return host.numbers(x.tensor).__getitem__
 
     def multiply(self, values: Gradients, factors: PerVariable) -> Gradients:
         if any_sharded(values):
