@@ -48,6 +48,7 @@ OPTIMIZERS = {
     "coordinate": partial(make, "ClipAdaGrad", clip_mode="coordinate"),
     "factored": partial(make, "ClipRAdaGradD", accumulator_mode="factored"),
     "factored-Adam": partial(ClipAdam, accumulator_mode="factored", weight_decay=0.1),
+    "capped": partial(ClipAdam, 1.0, rate_cap="auto"),
     "no-epsilon": partial(ClipAdam, epsilon=0),
     "quantile": partial(
         ClipSGD, clip_level=QuantileClipLevel(0.5), clip_mode="variable"

@@ -27,6 +27,10 @@ MODES = ("global", "variable", "coordinate")
 ACCUMULATORS = (*MODES, "factored")
 
 
+def rms(array):
+    return np.sqrt(np.mean(np.square(array, dtype="float64")))
+
+
 def squared_norms(arrays, mode):
     if mode in ("coordinate", "factored"):
         return [a**2 for a in arrays]
@@ -69,8 +73,12 @@ def run(
     epsilon=0.0,
     bias_correction=False,
     weight_decay=0.0,
+    caps=None,
 ):
-    """Return the weights after one update for each item of `gradients`."""
+    """Return the weights after one update for each item of `gradients`.
+
+    `caps` has a `reference_cap.Cap` for each variable.
+    """
     family, _, _, delays = CLASSES[name]
     if family == "SGD":
         eta = 0.0
@@ -82,6 +90,7 @@ def run(
         eta_t = gamma**2 if eta == "lr_squared" else eta
         epsilon_t = epsilon(t) if callable(epsilon) else epsilon
         c = clip(g, clip_level, clip_mode)
+        shares, before = [1.0] * len(x), list(b2)
         for i, square in enumerate(squared_norms(c, accumulator_mode)):
             m[i] = beta_1 * m[i] + (1 - beta_1) * c[i]
             previous = b2[i]
@@ -106,6 +115,17 @@ def run(
                 most = 6 if family == "Adam" else np.sqrt((1 - beta_1) / (1 + beta_1))
                 limit = most / np.sqrt(eta_t) * divisor
                 m[i] = np.clip(m[i], -limit, limit)
-            x[i] = x[i] * (1 - gamma * weight_decay)
-            x[i] = x[i] - gamma * m[i] / divisor
+            if caps:
+                length = rms(c[i]) / (np.sqrt(np.mean(used)) + eps)
+                is_plain = (family, eta, b0, delays) == ("Adam", 1, 0, False)
+                if is_plain and accumulator_mode in ("coordinate", "factored"):
+                    length = 1
+                shares[i] = caps[i].share(gamma, length, x[i], g[i])
+            x[i] = x[i] * (1 - shares[i] * gamma * weight_decay)
+            x[i] = x[i] - shares[i] * gamma * m[i] / divisor
+        if caps and eta == "lr_squared" and accumulator_mode in ("global", "variable"):
+            taken = [share * each for share, each in zip(shares, c, strict=True)]
+            kept, new = (beta_2, 1 - beta_2) if family == "Adam" else (1, 1)
+            pairs = zip(before, squared_norms(taken, accumulator_mode), strict=True)
+            b2 = [kept * old + new * eta_t * square for old, square in pairs]
     return x

@@ -39,6 +39,8 @@ CASES = [
     ("Adam", {"clip_level": "schedule", "skip_above": 10}, True),
     ("ClipSGD", {"clip_level": "variable", "gradient_accumulation_steps": 2}, False),
     ("ClipRAdaGradD", {"accumulator_mode": "factored", "eta": 1, "b0": 0.1}, True),
+    ("ClipAdaGrad", {"rate_cap": 0.1, "weight_decay": 0.1}, True),
+    ("AdamW", {"rate_cap": 0.01}, True),
 ]
 # A case goes to a worker as JSON, so it names a level that is an object.
 LEVELS = {
@@ -49,6 +51,7 @@ LEVELS = {
 skips_spikes = pytest.mark.filterwarnings("ignore:.* has skipped.*skip_above")
 # TensorFlow always runs one of our classes and one wrapper, both with accumulation.
 _MARKS = {3: (), 6: (), 9: pytest.mark.slow, 10: pytest.mark.slow, 11: ()}
+_MARKS |= dict.fromkeys((12, 13), pytest.mark.slow)
 EACH_CASE = [
     pytest.param(case, marks=_MARKS.get(index, pytest.mark.slow("tensorflow")))
     for index, case in enumerate(CASES)
@@ -72,7 +75,8 @@ def build(case):
     if options["clip_level"] in LEVELS:
         options["clip_level"] = LEVELS[options["clip_level"]]()
     if name in INNER:
-        ours = {k: options.pop(k) for k in list(options) if "clip" in k or "skip" in k}
+        own = ("clip", "skip", "rate_cap")
+        ours = {k: options.pop(k) for k in list(options) if k.startswith(own)}
         optimizer = keras_clipada.Clipped(INNER[name](0.02, **options), **ours)
     else:
         optimizer = getattr(keras_clipada, name)(0.02, **options)

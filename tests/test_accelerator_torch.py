@@ -12,7 +12,7 @@ from accelerators import OPTIMIZERS, eventful, pretend
 from helpers import assert_close, make, module_needs, problem, train
 from test_contract import EVERY_MODE, arguments, check
 
-from keras_clipada import ClipAdam, ClipRows, ClipSGD, RelativeClipLevel
+from keras_clipada import ClipAdam, Clipped, ClipRows, ClipSGD, RelativeClipLevel
 
 torch = module_needs("torch")
 aten = torch.ops.aten
@@ -51,11 +51,11 @@ class Reads(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def watch(optimizer, count=200, dtype="float32", last=1.0):
+def watch(optimizer, count=200, dtype="float32", last=1.0, before=4):
     """Return the `Kernels` and the reads of a clipped step, once a level is found."""
     variables = [keras.Variable("ones", (3, 2), dtype) for _ in range(count)]
     gradients = [v.value.detach() * (i + 1) for i, v in enumerate(variables)]
-    for _ in range(4):
+    for _ in range(before):
         optimizer.apply(gradients, variables)
     gradients = [2 * last * g for g in gradients]
     with Kernels() as kernels, Reads() as reads:
@@ -78,6 +78,20 @@ def test_a_step_reads_once_and_its_kernels_do_not_grow_with_the_variables(name, 
     assert reads == 1
     assert many.run == few.run
     assert len(many.run) < 260
+
+
+def test_a_check_of_the_rate_cap_adds_no_read_and_no_upload():
+    few, _ = watch(EACH["capped"](), 4, before=10)
+    many, reads = watch(EACH["capped"](), 200, before=10)
+    assert (reads, many.uploads) == (1, 0)
+    assert many.run == few.run
+
+
+def test_the_rate_cap_adds_no_read_to_a_wrapped_optimizer():
+    def reads(**options):
+        return watch(Clipped(keras.optimizers.AdamW(1.0), **options), before=10)[1]
+
+    assert reads(rate_cap="auto") == reads()
 
 
 @pytest.mark.parametrize("name", [name for name in EACH if "Clipped" not in name])

@@ -55,6 +55,10 @@ CASES = {
         "ClipAdam", 0.05, clip_level="auto", beta_1=0, accumulator_mode="factored"
     ),
     "settings-from-torch": lambda: make("ClipAdamW", WarmupLinearDecay(0.05, 40)),
+    "capped-from-torch": lambda: make("ClipRAdaGradD", 3.0, rate_cap="auto"),
+    "capped-wrapped-from-torch": lambda: Clipped(
+        keras.optimizers.AdamW(1.0), track_variables=True, rate_cap=0.25
+    ),
     "factored-adagrad-from-jax": lambda: make(
         "ClipRAdaGradD", b0=0.1, accumulator_mode="factored"
     ),

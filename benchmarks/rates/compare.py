@@ -87,7 +87,7 @@ def measure(name: str, out: Path) -> Curves:
     best = constant.best("Adam")
     for each in ("Adam", "ClipAdam, capped"):
         curves[f"{each}, constant"] = constant.curve(each, best, (0, 2, 4))
-    if name not in {*TUNED_ON, *LARGE, *_LONG}:
+    if name in NETWORKS and name not in TUNED_ON:
         for family in report.FAMILIES:
             best, capped = main.best(family), f"{family}, capped"
             curves[family] = main.curve(family, best, (0, 4))

@@ -51,7 +51,8 @@ class Sweep:
         """Walk from place 0 to one whose loss is below those of its two neighbours."""
         place = 0
         while abs(place) < _FURTHEST:
-            around = place, place - 1, place + 1
+            # Where all three are lost, the walk goes down.
+            around = place - 1, place, place + 1
             lowest = min(around, key=lambda each: self.logs(name, each).mean())
             if lowest == place:
                 break

@@ -228,6 +228,12 @@ def groups(optimizer: Optimizer) -> list[Optimizer]:
     return list(getattr(optimizer, "optimizers", [optimizer]))
 
 
+def membership(group: Optimizer, whole: Optimizer) -> list[float]:
+    """Return 1 for each variable of `whole` that `group` updates, or else 0."""
+    own = set(map(id, model_variables(group)))
+    return [float(id(variable) in own) for variable in model_variables(whole)]
+
+
 def with_nested(*holders: Any) -> list[Optimizer]:
     """Return the optimizers among these, and all that they hold, however deep.
 

@@ -51,7 +51,11 @@ class Counters:
         self.peak_norm = scalar("peak_norm", "float32")
         self.peak_step = scalar("peak_step", "int")
         self.peak_variable = scalar("peak_variable", "int")
-        self.capped_share = scalar("capped_share", "float32") if has_cap else None
+        self.capped_share: Variable | None = None
+        if has_cap:
+            self.capped_share = optimizer.add_variable(
+                (1,), dtype="float32", name="capped_share"
+            )
         self.variable_norms: Variable | None = None
 
     def add_variable_norms(self, optimizer: keras.optimizers.Optimizer) -> None:

@@ -169,7 +169,7 @@ class InnerUpdater(Updater):
     def prepare(
         self, measured: GradientNorms, scaling: Scaling, scalars: StepScalars
     ) -> Update:
-        capping = self.cap and self._capping(self.cap, measured, scaling)
+        capping = self._capping(self.cap, measured, scaling) if self.cap else None
         apply = partial(self._apply, measured, scaling, capping)
         return with_capping(Update([apply], scaling.largest_square), capping)
 
@@ -187,8 +187,7 @@ class InnerUpdater(Updater):
                 mean_s = ops.read(cap.state.mean_s) + squares
                 sizes = cap.current_sizes()
                 length = step_lengths.of_keras(group, squares, mean_s, sizes)
-            own = set(map(id, internals.model_variables(group)))
-            is_own = ops.cast([float(id(v) in own) for v in inner.variables], dtype)
+            is_own = ops.cast(internals.membership(group, inner.optimizer), dtype)
             # The update comes with the window's last batch, and is now at its first.
             rate = internals.rate_after(group, inner.steps - 1)
             rates = rates + is_own * ops.cast(ops.as_gradient(rate), dtype)

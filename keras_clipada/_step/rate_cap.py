@@ -115,7 +115,7 @@ class RateCap:
             if new.mean_s is not None:
                 ops.assign(state.mean_s, new.mean_s)
             parts = ops.where(shares < 1, self._vector(self._weight_shares), 0.0)
-            ops.assign(self.capped_share, ops.sum(parts))
+            ops.assign(self.capped_share, ops.sum(parts)[None])
 
         return Capping(lists.per_variable(shares), store, [shares, is_due])
 

@@ -33,6 +33,7 @@ class Snapshot(NamedTuple):
         skip_stamp: Marks the last update skipped for a NaN or an overflow, or is 0.
         stamped_step: The batch that `skip_stamp` marks, if that is a recent one.
         peak: The largest norm of the last batches, from one snapshot to the next.
+        capped_share: The share of the weights whose rate is capped, if there is a cap.
         variable_norms: Empty, unless the optimizer tracks them.
     """
 
@@ -47,6 +48,7 @@ class Snapshot(NamedTuple):
     skip_stamp: int = 0
     stamped_step: int = -1
     peak: Peak = Peak()
+    capped_share: float | None = None
     variable_norms: np.ndarray = np.empty(0, "float32")
 
 
@@ -80,6 +82,7 @@ class SnapshotReader:
         config = self.statistics.clip_config
         if not config.assigned and isinstance(config.level, float | None):
             level = math.inf if config.level is None else config.level
+        has_cap = self.statistics.counters.capped_share is not None
         return Snapshot(
             batches=batches,
             updates=updates,
@@ -92,7 +95,8 @@ class SnapshotReader:
             skip_stamp=stamp,
             stamped_step=stamped_step,
             peak=Peak(abs(peak), peak_step, position),
-            variable_norms=vector[end:],
+            capped_share=float(vector[end]) if has_cap else None,
+            variable_norms=vector[end + has_cap :],
         )
 
     def _counters(self) -> list[Variable]:
@@ -107,7 +111,7 @@ class SnapshotReader:
             ),
             *(self.statistics.batch_count, kept.updates, kept.clipped_steps),
             *(kept.skipped_steps, kept.peak_step, kept.peak_variable),
-            *([] if kept.variable_norms is None else [kept.variable_norms]),
+            *(v for v in (kept.capped_share, kept.variable_norms) if v is not None),
         ]
 
 

@@ -3,7 +3,7 @@
 A length is the root mean square of the step's entries, if the gradients agree.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import keras
 
@@ -21,6 +21,10 @@ _LIKE_ADAM = tuple(
 # Their steps are the rate times the size of the weights.
 _RELATIVE = (_KERAS.Adafactor, _KERAS.Lamb)
 KNOWN_KERAS = (*_LIKE_ADAM, *_RELATIVE, _KERAS.Adagrad, _KERAS.RMSprop, _KERAS.SGD)
+
+# Optimizers that hold a rate, each with the length of every variable's step at that
+# rate. It is 0 for a variable that another one updates.
+FixedLengths: TypeAlias = list[tuple[keras.optimizers.Optimizer, list[float]]]
 
 
 class Lengths(NamedTuple):

@@ -81,7 +81,9 @@ class RuleUpdater(Updater):
         rule_update, rate = self.rule_update, ops.cast(scalars.rate, measured.dtype)
         shrinkage = self.decay.shrinkage(scalars, rate, measured.dtype)
         shared = rule_update.prepare(measured, scaling, rate)
-        capping = self.cap and self._capping(self.cap, measured, scaling, shared, rate)
+        capping = None
+        if self.cap:
+            capping = self._capping(self.cap, measured, scaling, shared, rate)
         prepared = _Prepared(measured, scaling, shared, rate, shrinkage, capping)
         square = None
         if not self.clips or rule_update.rule.accumulator_mode is not None:
@@ -90,7 +92,8 @@ class RuleUpdater(Updater):
         for_host = [rate, shrinkage, shared.step_factor, now.weight, now.floor]
         optional = now.epsilon, shared.bound
         for_host += [x for x in optional if not isinstance(x, float | None)]
-        actions = [*self._moves(prepared), partial(rule_update.finish, shared)]
+        actions = self._moves(prepared)
+        actions.append(partial(rule_update.finish, shared))
         return with_capping(Update(actions, square, for_host), capping)
 
     def end_batch(self) -> None:

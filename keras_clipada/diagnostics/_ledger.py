@@ -28,6 +28,11 @@ class Ledger:
         self._has_warned = False
         self._names: list[str] = []
 
+    @property
+    def batches(self) -> int:
+        """The optimizer's count at the last snapshot."""
+        return self._last.batches
+
     def add(self, now: Snapshot, optimizer: ClipadaOptimizer) -> Numbers:
         """Return the numbers for the epoch so far."""
         # On TensorFlow, the first batch builds the optimizer.
@@ -45,6 +50,8 @@ class Ledger:
             "clip_rate": (now.clipped_steps - start.clipped_steps) / updates,
             "skipped_steps": skipped,
         }
+        if now.capped_share is not None:
+            numbers["capped_weights"] = now.capped_share
         if step_norm is not None:
             numbers["step_grad_norm"] = step_norm
         if skipped:

@@ -8,12 +8,13 @@ import numpy as np
 
 from keras_clipada import _checks
 from keras_clipada._clipping.levels import MovingLevel
-from keras_clipada._keras import model_link, tasks
+from keras_clipada._keras import internals, model_link, tasks
 from keras_clipada._step.snapshot import SnapshotReader
 from keras_clipada._step.statistics import Statistics
 from keras_clipada._types import Tensor
 from keras_clipada.diagnostics import plots
 from keras_clipada.diagnostics._backlog import Backlog
+from keras_clipada.diagnostics._high_rate import warn_of_high_rate
 from keras_clipada.diagnostics._ledger import Ledger, Numbers
 from keras_clipada.diagnostics._lending import Lender
 from keras_clipada.diagnostics._trace import LocalSpike, local_spikes
@@ -43,7 +44,9 @@ class ClipMonitor(model_link.LinkedCallback):
     - `clip_level`: the level now. Automatic or relative levels for each variable or
       unit are given as the global norm that they allow;
     - `clip_rate`: the share of updates in which anything was clipped;
-    - `skipped_steps`: the number of updates that were skipped.
+    - `skipped_steps`: the number of updates that were skipped;
+    - `capped_weights`, with `rate_cap`: the share of the weights whose rate the last
+      update lowered.
 
     A mean or a share is NaN until an update of the epoch has been applied, and the
     largest norm is NaN until there is one. After each batch it also logs
@@ -52,7 +55,8 @@ class ClipMonitor(model_link.LinkedCallback):
     The optimizer keeps these, so they cover every update, whatever
     `steps_per_execution` is, and the next step does not wait for them. The monitor runs
     before Keras' callbacks, so `CSVLogger` and `TensorBoard` get them too. It warns
-    after 10 skipped updates in a row.
+    after 10 skipped updates in a row. For an optimizer like Adam that has no
+    `rate_cap`, it also warns of a rate that is, or will be, far above the cap.
 
     Args:
         optimizer: The optimizer to watch, if it is not the model's own.
@@ -86,6 +90,7 @@ class ClipMonitor(model_link.LinkedCallback):
         self._ledger, self._backlog = Ledger(), Backlog[Numbers]()
         self._is_unread = False
         self._level_label = ""
+        self._has_looked_ahead = self._has_warned_of_rate = False
 
     @property
     def spike(self) -> Spike | None:
@@ -157,6 +162,9 @@ class ClipMonitor(model_link.LinkedCallback):
         # On JAX, each reading of `self.model` would copy the state into its variables.
         self._monitored, self._source = self.model, None
 
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._has_looked_ahead = self._has_warned_of_rate = False
+
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         ledger, source = self._caught_up(), self._find_source()
         ledger.start_epoch(source.reader.start_period())
@@ -165,6 +173,8 @@ class ClipMonitor(model_link.LinkedCallback):
         self._level_label = _level_label(source.reader.statistics)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if not self._has_looked_ahead:
+            self._check_rate()
         if getattr(self._monitored, "train_function", None):
             tap = (self._source or self._find_source()).reader.tap
             receive = partial(self._postpone, batch)
@@ -179,6 +189,20 @@ class ClipMonitor(model_link.LinkedCallback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._log(self._numbers_now(), logs)
+        self._check_rate()
+
+    def _check_rate(self) -> None:
+        """Check the rate now, and the first time also that of the rest of `fit`."""
+        optimizer = (self._source or self._find_source()).optimizer
+        # The first batch may build the optimizer. During an epoch, JAX has its state.
+        if not optimizer.built or internals.is_detached(optimizer.skipped_steps):
+            return
+        params = {} if self._has_looked_ahead else self.params or {}
+        self._has_looked_ahead = True
+        if optimizer.rate_cap is None and not self._has_warned_of_rate:
+            now = self._ledger.batches
+            last = now + (params.get("steps") or 0) * (params.get("epochs") or 1)
+            self._has_warned_of_rate = warn_of_high_rate(optimizer, now, last)
 
     def _find_source(self) -> _Source:
         model = self._monitored

@@ -35,6 +35,7 @@ from keras_clipada._step.rate_cap import RateCap
 from keras_clipada._step.skip_warning import SkipWarning
 from keras_clipada._step.statistics import Statistics
 from keras_clipada._step.step import Step
+from keras_clipada._step.step_lengths import FixedLengths
 from keras_clipada._types import Gradients, Variable
 from keras_clipada.optimizers._attributes import Argument, ClipArgument, KerasClipping
 from keras_clipada.optimizers._stored import StoredOptimizer
@@ -219,6 +220,9 @@ class ClipadaOptimizer(StoredOptimizer):
     def _step_parts(self) -> StepParts:
         raise NotImplementedError
 
+    def _fixed_lengths(self) -> FixedLengths:
+        raise NotImplementedError
+
     def _units(self) -> Units:
         variables = internals.model_variables(self)
         axes = kernels.output_axes(variables, self._all_models)
@@ -286,6 +290,11 @@ def find_ours(optimizer: Any) -> ClipadaOptimizer | None:
 def fans_of(optimizer: ClipadaOptimizer) -> list[tuple[int, int]]:
     """Return the fan-in and the fan-out of each of the variables that it trains."""
     return kernels.fans(internals.model_variables(optimizer), optimizer._all_models)
+
+
+def fixed_lengths_of(optimizer: ClipadaOptimizer) -> FixedLengths:
+    """Return an entry for each rate whose steps are about as long as itself."""
+    return optimizer._fixed_lengths()
 
 
 def statistics_of(optimizer: ClipadaOptimizer) -> Statistics:

@@ -12,6 +12,7 @@ from keras_clipada._saving.layout import Layout, inner_layout
 from keras_clipada._step.accumulation import InnerAccumulation
 from keras_clipada._step.inner import Inner, InnerUpdater
 from keras_clipada._step.parts import StepParts
+from keras_clipada._step.step_lengths import FixedLengths, fixed_length
 from keras_clipada._types import ClipMode, JitCompile, StepScalars
 from keras_clipada.optimizers._arguments import check_wrapper_arguments, own_arguments
 from keras_clipada.optimizers._signatures import (
@@ -91,6 +92,13 @@ class Clipped(ClipadaOptimizer, WrappingOptimizer):
 
     def _layout(self) -> Layout:
         return inner_layout(self.inner_optimizer)
+
+    def _fixed_lengths(self) -> FixedLengths:
+        return [
+            (group, [length * x for x in internals.membership(group, self)])
+            for group in internals.groups(self.inner_optimizer)
+            if (length := fixed_length(group))
+        ]
 
     def _step_parts(self) -> StepParts:
         inner = Inner(

@@ -13,6 +13,7 @@ from keras_clipada._step.accumulation import OwnAccumulation
 from keras_clipada._step.parts import Accumulation, StepParts
 from keras_clipada._step.rule import Rule
 from keras_clipada._step.rule_update import RuleUpdate
+from keras_clipada._step.step_lengths import FixedLengths, fixed_length
 from keras_clipada._step.updaters import choose_updater, decay_moves
 from keras_clipada._step.weights import Weights
 from keras_clipada._types import StepScalars, Tensor
@@ -67,6 +68,12 @@ class PaperOptimizer(ClipadaOptimizer, HookedOptimizer):
 
     def _layout(self) -> Layout:
         return own_layout(self, self._clip_config)
+
+    def _fixed_lengths(self) -> FixedLengths:
+        length = fixed_length(self._rule)
+        return (
+            [(self, [length * k for k in self._multipliers.values])] if length else []
+        )
 
     def _updates_in_slots(self) -> Tensor:
         # As in Keras, setting `iterations` back starts the bias correction again.
