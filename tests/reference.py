@@ -120,7 +120,8 @@ def run(
                 is_plain = (family, eta, b0, delays) == ("Adam", 1, 0, False)
                 if is_plain and accumulator_mode in ("coordinate", "factored"):
                     length = 1
-                shares[i] = caps[i].share(gamma, length, x[i], g[i])
+                norm = np.sqrt(squared_norms(g, "global")[0])
+                shares[i] = caps[i].share(gamma, length, x[i], g[i], norm)
             x[i] = x[i] * (1 - shares[i] * gamma * weight_decay)
             x[i] = x[i] - shares[i] * gamma * m[i] / divisor
         if caps and eta == "lr_squared" and accumulator_mode in ("global", "variable"):

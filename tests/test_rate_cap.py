@@ -89,6 +89,15 @@ def test_each_rule_follows_the_transcription(rule, either_path):
 
 
 @once
+def test_a_gradient_that_fades_away_does_not_raise_the_cap():
+    weights, gradients = pulled()
+    fading = [[0.8**t * g for g in each] for t, each in enumerate(gradients)]
+    expected, caps = transcribed("Adam", weights, fading, rate=2.0)
+    assert caps[0].boost < 3 < 10 < transcribed("Adam", *pulled(), 2.0)[1][0].boost
+    assert_close(train(capped("Adam", 2.0), weights, fading), expected, 1e-4)
+
+
+@once
 def test_a_number_replaces_the_constant():
     weights, gradients = pulled()
     caps = [Cap(constant=0.1) for _ in weights]
@@ -122,9 +131,9 @@ def test_the_cap_applies_after_the_multiplier():
     multipliers = {"a": 0, "b": 1e-4, "c": 0.5}
     optimizer = ClipAdam(1.0, learning_rate_multipliers=multipliers, rate_cap="auto")
     stepper(optimizer, variables)([np.ones(4, "float32")] * 4)
-    # The cap of 1/64 is at a twentieth in the first step, and is rounded.
+    # The cap of 1/64 is at a twentieth in the first step.
     steps = [-value[0] for value in values(variables)]
-    np.testing.assert_allclose(steps, [0, 1e-4, 2**-10.5, 2**-10.5], rtol=1e-4)
+    np.testing.assert_allclose(steps, [0, 1e-4, 1 / 1280, 1 / 1280], rtol=1e-4)
 
 
 @once
@@ -244,9 +253,10 @@ def test_a_bad_value_is_refused(value):
 
 @once
 @pytest.mark.parametrize("name", [*reference.CLASSES, "Clipped"])
-def test_a_rate_far_below_the_cap_changes_no_bit(name):
+def test_a_rate_below_the_cap_changes_no_bit(name):
     def run(**options):
-        first = OPTIMIZERS.AdamW(1e-6) if name == "Clipped" else 1e-6
+        rate = 0.01 if name in ("ClipAdam", "Clipped") else 1e-6
+        first = OPTIMIZERS.AdamW(rate) if name == "Clipped" else rate
         return train(make(name, first, **options), *pulled(12))
 
     assert_close(run(rate_cap="auto"), run(), 0)
@@ -317,7 +327,7 @@ def test_the_first_step_shows_the_fans(build, name, fan_in, fan_out):
     (variable,) = (v for v in variables if name in v.path)
     (before,) = values([variable])
     stepper(optimizer, variables)([np.ones(v.shape, "float32") for v in variables])
-    expected = Cap(fan_in, fan_out).share(1.0, 1.0, before, None)
+    expected = Cap(fan_in, fan_out).share(1.0, 1.0, before)
     np.testing.assert_allclose(before - values([variable])[0], expected, rtol=2e-3)
 
 
@@ -326,7 +336,7 @@ def test_without_a_model_attention_is_still_capped_by_its_width():
     kernel = keras.Variable(np.zeros((128, 4, 32), "float32"), name="kernel")
     apply = stepper(ClipAdam(1.0, clip_level=None, rate_cap="auto"), [kernel])
     apply([np.ones(kernel.shape, "float32")])
-    expected = Cap(128, 128).share(1.0, 1.0, 0.0, None)
+    expected = Cap(128, 128).share(1.0, 1.0, 0.0)
     np.testing.assert_allclose(-values([kernel])[0], expected, rtol=1e-4)
 
 

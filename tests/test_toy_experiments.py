@@ -11,6 +11,7 @@ from keras_clipada.experiments.toy import (
     _counterexample,
     _demo,
     _demo_levels,
+    _demo_rates,
     _demo_rows,
     _quadratic,
 )
@@ -85,6 +86,8 @@ def test_the_demo_shows_what_clipping_and_skipping_do(tmp_path, capsys, monkeypa
     monkeypatch.setattr(_demo_levels, "_STEPS", 100)
     monkeypatch.setattr(_demo_rows, "_ROWS", 1024)
     monkeypatch.setattr(_demo_rows, "_EPOCHS", 1)
+    monkeypatch.setattr(_demo_rates, "_RATES", (3,))
+    monkeypatch.setattr(_demo_rates, "_EPOCHS", 1)
     assert main(["demo", "--out", str(tmp_path)]) == 0
     tuned, levels = capsys.readouterr().out.split("demo.png")
     rows = {
@@ -94,6 +97,9 @@ def test_the_demo_shows_what_clipping_and_skipping_do(tmp_path, capsys, monkeypa
     }
     assert 'ClipAdam(clip_level="auto")' in levels
     assert re.search(r"with a NaN +nan +\d", tuned)
+    plain, capped = map(float, re.search(r"(?m)^3 +(\S+) +(\S+)$", tuned).groups())
+    assert capped < plain / 2
+    assert (tmp_path / "demo-rates.png").read_bytes().startswith(b"\x89PNG")
     assert (tmp_path / "demo-rows.png").read_bytes().startswith(b"\x89PNG")
     assert rows["ClipAdam"][1] < rows["Keras Adam"][1] / 2
     assert np.isnan(rows["Keras Adam"][2])

@@ -14,6 +14,8 @@ def test_start_here(run_notebook):
     assert max(clipped, clipped_with_nan, cleaned) < adam / 2
     assert "found 92 of 92, among 92 named" in text
     assert str(adam_with_nan) == "nan"
+    uncapped, capped = map(float, re.findall(r"rate of 3, the loss is (\S+)", text))
+    assert capped < uncapped / 10
 
 
 def test_gradient_noise(run_notebook):

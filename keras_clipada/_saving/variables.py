@@ -87,10 +87,11 @@ class ClipperState:
 
 
 class CapState:
-    """What `rate_cap` keeps. All but `updates` have an entry for each variable.
+    """What `rate_cap` keeps. All but the first two have an entry for each variable.
 
     Attributes:
         updates: The number of updates that the cap has seen.
+        log_norm: The mean logarithm of the gradient's global norm at the checks.
         peak_rate: The highest rate, from which a schedule counts as decaying.
         last_rate: The rate of the last update, before the cap.
         square_length: The recent mean square of a step's entries at a rate of 1.
@@ -109,7 +110,7 @@ class CapState:
         ) -> Variable:
             return optimizer.add_variable(shape, dtype=dtype, name=f"cap_{name}")
 
-        self.updates = add("updates", (), "int")
+        self.updates, self.log_norm = add("updates", (), "int"), add("log_norm", ())
         self.peak_rate, self.last_rate = add("peak_rate"), add("last_rate")
         self.square_length, self.mean_s = add("square_length"), add("mean_s")
         self.size, self.boost = add("size"), add("boost")

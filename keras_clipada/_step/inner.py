@@ -207,7 +207,7 @@ class InnerUpdater(Updater):
             inner.count_batches(inner.steps - 1)
         shares = []
         if capping:
-            shares = list(map(lists.operands(capping.shares), range(len(clipped))))
+            shares = list(map(capping.share_of(), range(len(clipped))))
         inner.apply(clipped, inner.steps, measured.only_if, shares)
 
 

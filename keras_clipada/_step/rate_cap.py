@@ -16,7 +16,6 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_clipada._backends import lists, ops
-from keras_clipada._backends.protocols.lists import PerVariable
 from keras_clipada._backends.protocols.runner import Action, Runner
 from keras_clipada._clipping.norms import GradientNorms
 from keras_clipada._clipping.sample import Sample
@@ -28,7 +27,7 @@ from keras_clipada._types import Operand, Tensor, Variable
 AUTO = 0.5
 SAMPLE_SIZE = 256
 _SMALLEST_FAN = 32
-# The first steps all point the same way, so the cap itself warms up.
+# The first steps all point the same way, so a rate that is capped also warms up.
 _WARM_UP = 20
 # A rate that changes by this factor at once is a new setting, and not a decay.
 _JUMP = 20.0
@@ -64,9 +63,15 @@ class Sides(NamedTuple):
 class Capping(NamedTuple):
     """The cap's part in one update. `action` must run before the weights move."""
 
-    shares: PerVariable
+    shares: Tensor
     action: Action
     for_host: list[Tensor]
+    boost: Variable
+
+    def share_of(self) -> Callable[[int], Operand]:
+        """Return a lookup by a variable's position. Call this in the move's branch."""
+        # A check reads the weights. XLA would copy them all, unless they move later.
+        return lists.operands(ops.once_written(self.boost, self.shares, None))
 
 
 @dataclass(frozen=True)
@@ -97,11 +102,9 @@ class RateCap:
         square_length = self._smoothed(new.now, t)
         lengths, warmth = ops.sqrt(square_length), ops.minimum(t / _WARM_UP, 1.0)
         base = self._base(ops.read(state.size))
-        log_limit = ops.log(base * warmth / (lengths + _SHORTEST)) + ops.read(
-            state.boost
-        )
+        log_limit = ops.log(base / (lengths + _SHORTEST)) + ops.read(state.boost)
         limit = ops.exp((log_limit / _LOG_SPACING + 0.5) // 1 * _LOG_SPACING)
-        shares = ops.where(peak > limit, limit / peak, 1.0)
+        shares = ops.where(peak > limit, limit * warmth / peak, 1.0)
 
         is_due = updates % _CHECK_EVERY == 0
         check = partial(self._check, measured, peak * lengths)
@@ -117,7 +120,7 @@ class RateCap:
             parts = ops.where(shares < 1, self._vector(self._weight_shares), 0.0)
             ops.assign(self.capped_share, ops.sum(parts)[None])
 
-        return Capping(lists.per_variable(shares), store, [shares, is_due])
+        return Capping(shares, store, [shares, is_due], state.boost)
 
     def mean_squares(self, squares: Tensor) -> Tensor:
         """Return the sums of squares of the variables, each divided by its entries."""
@@ -145,6 +148,11 @@ class RateCap:
         weights = self._sample.entries(list(map(ops.read, self.variables)), state.dtype)
         uphill = self._sample.direction(measured.gradients, measured.each)
         evidence = _evidence(-uphill * (weights - ops.read(state.sample)))
+        log_norm = ops.log(measured.whole.value + _SHORTEST)
+        usual = self._usual_log_norm(log_norm)
+        # A model that knows its rows by heart asks for larger weights for ever.
+        is_fading = (log_norm < usual - 1) & (log_norm < 0)
+        evidence = ops.where(is_fading, ops.minimum(evidence, 0.0), evidence)
 
         size, now = ops.read(state.size), self._sizes(weights)
         is_first = ops.read(state.updates) == 0
@@ -155,6 +163,13 @@ class RateCap:
         ops.assign(state.size, ops.where(is_first, now, grown))
         ops.assign(state.boost, boost)
         ops.assign(state.sample, weights)
+        ops.assign(state.log_norm, usual)
+
+    def _usual_log_norm(self, log_norm: Tensor) -> Tensor:
+        """Return the mean over all checks, with this one."""
+        state, before = self.state, ops.read(self.state.log_norm)
+        checks = ops.cast(ops.read(state.updates) // _CHECK_EVERY + 1, state.dtype)
+        return before + (log_norm - before) / checks
 
     def _base(self, size: Tensor) -> Tensor:
         least_size, cap_per_size = map(self._vector, self._sides)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_clipada._backends import lists, ops
+from keras_clipada._backends import ops
 from keras_clipada._backends.protocols.fused import FusedUpdate
 from keras_clipada._backends.protocols.runner import Action, Runner
 from keras_clipada._clipping.norms import GradientNorms
@@ -122,7 +122,7 @@ class RuleUpdater(Updater):
         capping = cap.plan(measured, rates, lengths)
         if rule.eta == "lr_squared" and shared.s is not None:
             # The square of a rate that was not used would stall all later steps.
-            used = scaling.squares * capping.shares.tensor**2
+            used = scaling.squares * capping.shares**2
             shared.s = self.rule_update.next_shared_s(measured, used, now)
         return capping
 
@@ -131,7 +131,7 @@ class RuleUpdater(Updater):
         factors = {index: self.multipliers[index] for index in part}
         if prepared.capping is None:
             return dict(factors)
-        share_of = lists.operands(prepared.capping.shares)
+        share_of = prepared.capping.share_of()
         return {index: _times(share_of(index), k) for index, k in factors.items()}
 
     def _moves(self, prepared: _Prepared) -> list[Action]:

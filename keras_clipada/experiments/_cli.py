@@ -85,7 +85,7 @@ def _any_case(names: Sequence[str]) -> dict[str, Any]:
 
 def _add_small_experiments(commands: Any) -> None:
     summary = "Compare optimizers on dirty and on heavy-tailed data."
-    parser = _command(commands, "demo", summary, "demo-rows.png and demo.png")
+    parser = _command(commands, "demo", summary, "the pictures")
     parser.set_defaults(run=lambda args: _demo.demo(args.out))
 
     summary = "Redraw the paper's Figures 1, 4, 5 and 6."

@@ -59,9 +59,9 @@ class Lists:
         """Call this outside a branch, and use the result inside."""
         return PerVariable(x, self.ops.indexer(x) if len(x.shape) else None)
 
-    def operands(self, x: PerVariable) -> Callable[[int], Operand]:
-        """Return `x.at`, or a like function for Python numbers if they are known."""
-        return x.at
+    def operands(self, x: Tensor) -> Callable[[int], Operand]:
+        """Return a lookup of a vector's entries: Python numbers, if they are known."""
+        return self.ops.indexer(x)
 
     def multiply(self, values: Gradients, factors: PerVariable) -> Gradients:
         return [None if g is None else g * factors.at(i) for i, g in enumerate(values)]

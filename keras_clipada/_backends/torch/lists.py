@@ -77,8 +77,8 @@ class TorchLists(Lists):
             return super().clip(values, bound)
         return _spread(clamped(_present(values), host.number(bound)), values)
 
-    def operands(self, x: PerVariable) -> Callable[[int], Operand]:
-        return host.numbers(x.tensor).__getitem__
+    def operands(self, x: Tensor) -> Callable[[int], Operand]:
+        return host.numbers(x).__getitem__
 
     def multiply(self, values: Gradients, factors: PerVariable) -> Gradients:
         if any_sharded(values):

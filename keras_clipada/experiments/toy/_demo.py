@@ -13,6 +13,7 @@ import numpy as np
 from keras_clipada import ClipAdam, ClipRAdaGradD, WarmupLinearDecay
 from keras_clipada._extras import require
 from keras_clipada.experiments.toy._demo_levels import compare_levels
+from keras_clipada.experiments.toy._demo_rates import compare_rates
 from keras_clipada.experiments.toy._demo_rows import compare_on_dirty_rows
 
 # The first half of the seeds picks each optimizer's settings; the second is reported.
@@ -56,10 +57,14 @@ def demo(out: Path) -> None:
     """Print the comparisons, and save their plots in `out`."""
     figures = require("matplotlib.figure")
     out.mkdir(parents=True, exist_ok=True)
-    figure = figures.Figure(figsize=(10, 3), layout="constrained")
-    compare_on_dirty_rows(figure)
-    figure.savefig(out / "demo-rows.png", dpi=110)
-    print(f"\nSaved {out / 'demo-rows.png'}\n")
+    for name, draw, size in (
+        ("demo-rows.png", compare_on_dirty_rows, (10, 3)),
+        ("demo-rates.png", compare_rates, (6, 3)),
+    ):
+        figure = figures.Figure(figsize=size, layout="constrained")
+        draw(figure)
+        figure.savefig(out / name, dpi=110)
+        print(f"\nSaved {out / name}\n")
 
     data = _make_data()
     print(
