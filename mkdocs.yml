@@ -7,6 +7,7 @@ nav:
   - Home: index.md
   - Guides:
       - guides/spikes.md
+      - guides/high-rate.md
       - guides/nan.md
       - guides/dirty-data.md
       - guides/memory.md
@@ -15,6 +16,7 @@ nav:
   - Reference:
       - choosing.md
       - levels.md
+      - rate-cap.md
       - options.md
       - wrapping.md
       - clip-rows.md
@@ -31,6 +33,7 @@ nav:
       - benchmarks/outliers.md
       - benchmarks/albert.md
       - benchmarks/networks.md
+      - benchmarks/rates.md
       - benchmarks/shocks.md
       - benchmarks/synthetic.md
       - benchmarks/options.md

@@ -196,6 +196,30 @@ def test_the_networks_benchmark(run, tmp_path):
 
 
 @on_jax
+@pytest.mark.slow
+def test_the_benchmark_of_the_rate_cap(run, tmp_path):
+    task = tiny(load("rates.growing").raw_linear(2, 1.0))
+    tasks = {"small": lambda: task, "large": lambda: task}
+    text = run(
+        "rates.compare",
+        *("--out", tmp_path, "--chart", tmp_path / "rates.png"),
+        TASKS=tasks,
+        NETWORKS={"small"},
+        LARGE={"large"},
+        ProcessPoolExecutor=lambda *_: ThreadPoolExecutor(1),
+    )
+    assert len(re.findall(rf"\| small \| {NUMBER}", text)) == 3
+    assert len(re.findall(rf"\| large \| {NUMBER}", text)) == 2
+    assert (tmp_path / "rates.png").read_bytes().startswith(b"\x89PNG")
+
+
+@once
+def test_the_benchmark_of_what_the_rate_cap_costs(run):
+    text = run("speed.rate_cap", MODELS={"tiny": ([(3, 2)], 1)})
+    assert re.search(rf"tiny, Clipped\(Adam\): {NUMBER} times {NUMBER} ms", text)
+
+
+@on_jax
 def test_the_synthetic_benchmark(run):
     text = run(
         "levels.synthetic",

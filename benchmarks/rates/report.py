@@ -94,7 +94,7 @@ def chart(results: Mapping[str, Curves]) -> Figure:
             "linewidth": 2.5,
         },
     }
-    panels = figure.subplots(1, len(results))
+    panels = figure.subplots(1, len(results), squeeze=False)[0]
     for axes, (task, curves) in zip(panels, results.items(), strict=True):
         for name, style in styles.items():
             places = [place for place in curves[name] if place >= -1]
@@ -104,7 +104,7 @@ def chart(results: Mapping[str, Curves]) -> Figure:
         axes.set(xscale="log", ylim=(0.8 * tuned, 1.8 * tuned), title=task)
         axes.set_xticks([1, 10, 100], ["1", "10", "100"])
     panels[0].set_ylabel("test loss")
-    panels[1].set_xlabel("rate, as a multiple of the best one")
+    figure.supxlabel("rate, as a multiple of the best one", fontsize="medium")
     figure.legend(
         *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4
     )
