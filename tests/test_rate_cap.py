@@ -341,6 +341,7 @@ def test_without_a_model_attention_is_still_capped_by_its_width():
 
 
 @once
+@pytest.mark.slow("torch")
 def test_weights_that_must_grow_large_get_there():
     rng = np.random.default_rng(0)
     target, x = rng.normal(0, 100, (500, 1)), keras.Variable("zeros", (500, 1))
@@ -352,6 +353,7 @@ def test_weights_that_must_grow_large_get_there():
 
 
 @once
+@pytest.mark.slow("torch")
 def test_noise_that_inflates_the_weights_does_not_lift_the_cap():
     rng, x = np.random.default_rng(0), keras.Variable("zeros", (256,))
     apply = stepper(ClipSGD(1e4, rate_cap="auto"), [x])

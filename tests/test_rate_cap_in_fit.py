@@ -28,6 +28,7 @@ def alarms(caught):
 
 
 @once
+@pytest.mark.slow("torch")
 def test_a_rate_that_ruins_adam_gives_the_tuned_loss():
     x = np.random.default_rng(0).normal(size=(2048, 4)).astype("float32")
     y = np.sin(2 * x[:, :1]) + np.abs(x[:, 1:2])

@@ -33,10 +33,10 @@ from keras_clipada import ClipAdam, ClipRAdaGradD, ClipSGD
 
 _LONG = {"digits, 8,000 steps": lambda: NETWORKS["digits"]()._replace(steps=8000)}
 TASKS = NETWORKS | HELD_OUT | GROWING | _LONG | LARGE
-# The constants of the cap were chosen on these, with other seeds.
+# The constants of the cap were chosen on these.
 TUNED_ON = [
     *("digits", "transformer text", "unstable recurrent", "doctor visits", "LoRA"),
-    *("rare tokens", "prices in raw units", "learned scalar"),
+    *("rare tokens", "prices in raw units", "learned scalar", "change of task"),
     *("linear, weights of 3,000", "wide linear, weights of 100"),
 ]
 

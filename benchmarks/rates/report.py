@@ -31,7 +31,7 @@ def _worst(ratios: Iterable[Ratio], allowed: float) -> str:
 
 def _number(ratio: Ratio) -> str:
     value = np.exp(ratio.log)
-    return f"{value:.2f}" if value < 10 else f"{value:.0f}" if value < 1e3 else "lost"
+    return f"{value:.2f}" if value < 9.5 else f"{value:.0f}" if value < 1e3 else "lost"
 
 
 def _at(curve: Curve, places: Iterable[int], tuned: np.ndarray) -> str:
