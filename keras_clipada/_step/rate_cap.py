@@ -17,7 +17,7 @@ import numpy as np
 
 from keras_clipada._backends import lists, ops
 from keras_clipada._backends.protocols.runner import Action, Runner
-from keras_clipada._clipping.norms import GradientNorms
+from keras_clipada._clipping.norms import GradientNorms, Norms
 from keras_clipada._clipping.sample import Sample
 from keras_clipada._saving.variables import CapState
 from keras_clipada._step.parts import Update
@@ -107,7 +107,8 @@ class RateCap:
         shares = ops.where(peak > limit, limit * warmth / peak, 1.0)
 
         is_due = updates % _CHECK_EVERY == 0
-        check = partial(self._check, measured, peak * lengths)
+        # `each` is cached, so it must not be made inside the check's branch.
+        check = partial(self._check, measured, measured.each, peak * lengths)
 
         def store() -> None:
             self.runner.when(is_due, check)
@@ -138,7 +139,9 @@ class RateCap:
         before = ops.read(self.state.square_length)
         return before + (lengths**2 - before) * ops.maximum(1 / t, _LENGTH_PACE)
 
-    def _check(self, measured: GradientNorms, longest_steps: Tensor) -> None:
+    def _check(
+        self, measured: GradientNorms, norms: Norms, longest_steps: Tensor
+    ) -> None:
         """Raise the cap of a variable that is held back, and lower it again after.
 
         Sizes that simply followed the weights would rise with the steps' own noise,
@@ -146,7 +149,7 @@ class RateCap:
         """
         state = self.state
         weights = self._sample.entries(list(map(ops.read, self.variables)), state.dtype)
-        uphill = self._sample.direction(measured.gradients, measured.each)
+        uphill = self._sample.direction(measured.gradients, norms)
         evidence = _evidence(-uphill * (weights - ops.read(state.sample)))
         log_norm = ops.log(measured.whole.value + _SHORTEST)
         usual = self._usual_log_norm(log_norm)
