@@ -18,8 +18,8 @@ from keras_clipada import ClipAdam, Clipped, ClipRAdaGradD
 
 # The shapes, and the number of pairs.
 MODELS = {
-    "albert": (SHAPES["albert"], 15),
-    "tiny": ([(20, 64), (64,), (64, 64), (64,), (64, 1), (1,)], 200),
+    "albert": (SHAPES["albert"], 9),
+    "tiny": ([(20, 64), (64,), (64, 64), (64,), (64, 1), (1,)], 50),
 }
 OPTIMIZERS = {
     "ClipAdam": partial(ClipAdam, 1.0),
