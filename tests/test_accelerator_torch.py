@@ -83,7 +83,9 @@ def test_a_step_reads_once_and_its_kernels_do_not_grow_with_the_variables(name, 
 def test_a_check_of_the_rate_cap_adds_no_read_and_no_upload():
     few, _ = watch(EACH["capped"](), 4, before=10)
     many, reads = watch(EACH["capped"](), 200, before=10)
-    assert (reads, many.uploads) == (1, 0)
+    # Older releases of Keras upload the 1 that they add to their count.
+    uncapped, _ = watch(ClipAdam(1.0), 200, before=10)
+    assert (reads, many.uploads) == (1, uncapped.uploads)
     assert many.run == few.run
 
 
