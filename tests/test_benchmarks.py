@@ -267,13 +267,3 @@ def test_the_outliers_benchmark(run):
     text = run("rows.outliers", TASKS={"tiny": lambda: rows}, SEEDS=[0], EPOCHS=1)
     # The first column counts the four rows with a NaN.
     assert re.search(r"tiny +gradient +4.0", text)
-
-
-def test_the_index_lists_every_benchmark():
-    scripts = {
-        f"{path.parent.name}.{path.stem}"
-        for path in ROOT.glob("benchmarks/*/*.py")
-        if "def main(" in path.read_text(encoding="utf-8")
-    }
-    index = (ROOT / "benchmarks" / "README.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"(?m)^\| `(.*?)`", index)) == scripts

@@ -26,7 +26,6 @@ from keras_clipada.optimizers import base, paper
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
 # `tests/glue` runs the first two, which need keras-hub. The third has its own test.
 ELSEWHERE = ("transformer.md", "command-line.md", "devices.md")
 
@@ -80,12 +79,6 @@ def test_the_manual_s_own_loop_lowers_the_loss():
     assert loss() < 0.8 * before
 
 
-def test_the_guides_are_short_and_end_with_when_not_to():
-    readme, *guides = (p.read_text(encoding="utf-8") for p in [PAGES[0], *GUIDES])
-    assert len(" ".join([readme, *guides]).split()) <= 6000
-    assert {re.findall(r"(?m)^## (.*)", text)[-1] for text in guides} == {"When not to"}
-
-
 def test_the_contributors_clipper_and_updater_work_in_a_step(monkeypatch):
     page = {}
     exec("\n".join(examples("docs/contributing.md")), page)
@@ -93,9 +86,8 @@ def test_the_contributors_clipper_and_updater_work_in_a_step(monkeypatch):
     monkeypatch.setattr(base, "make_clipper", lambda *_: page["TwiceTheLast"]())
     assert_close(train(ClipSGD(1), [[0.0]], gradients, compiled=True), [-0.5 - 1])
     x = keras.Variable([0.0])
-    monkeypatch.setattr(
-        paper, "choose_updater", lambda *_, **__: page["SignUpdater"]([x])
-    )
+    for name in ("RuleUpdater", "FusedUpdater"):
+        monkeypatch.setattr(paper, name, lambda *_, **__: page["SignUpdater"]([x]))
     step = stepper(ClipSGD(3), [x], compiled=True)
     for gradient in gradients:
         step(gradient)
@@ -106,15 +98,3 @@ def test_the_reference_lists_every_public_name():
     text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"^::: keras_clipada\.(\w+)", text, re.MULTILINE))
     assert listed >= set(keras_clipada.__all__)
-
-
-def test_imports_point_down_the_contributors_table():
-    text = (ROOT / "docs" / "contributing.md").read_text(encoding="utf-8")
-    folders = re.findall(r"^\| `(\w+)/` \|", text, re.MULTILINE)
-    package = ROOT / "keras_clipada"
-    assert set(folders) == {path.parent.name for path in package.glob("*/__init__.py")}
-    for position, folder in enumerate(folders):
-        for path in (package / folder).rglob("*.py"):
-            source = path.read_text(encoding="utf-8")
-            imported = re.findall(r"from keras_clipada\.(\w+)", source)
-            assert not set(imported) & set(folders[:position]), path

@@ -18,7 +18,7 @@ from keras_clipada import (
     QuantileClipLevel,
 )
 from keras_clipada._backends import ops
-from keras_clipada.diagnostics import _backlog
+from keras_clipada.diagnostics import _job_queue
 
 
 def logged(history, epoch=0, prefix=""):
@@ -194,7 +194,7 @@ def test_the_training_thread_fetches_nothing_within_an_epoch(is_read, monkeypatc
 
     monkeypatch.setattr(ops, "fetch", noting)
     monitor, reader, norms = ClipMonitor(), LateReader(), np.linspace(9, 0.1, 200)
-    monkeypatch.setattr(_backlog, "_LONGEST_DELAY", 0)
+    monkeypatch.setattr(_job_queue, "_LONGEST_DELAY", 0)
     run(linear_model(ClipSGD()), norms, monitor, *[reader] * is_read)
     assert threads[1:-1].count(threading.current_thread()) == 0
     np.testing.assert_allclose(monitor.trace["norm"], norms, rtol=1e-5)
@@ -203,11 +203,11 @@ def test_the_training_thread_fetches_nothing_within_an_epoch(is_read, monkeypatc
 
 
 def test_batches_that_end_out_of_order_are_done_in_order_and_get_their_own_result():
-    backlog, done = _backlog.Backlog(), []
+    jobs, done = _job_queue.JobQueue(), []
     for first in (0, 4, 8):
-        backlog.add(first, lambda first=first: done.append(first) or f"from {first}")
-    assert (backlog.result(7), done) == ("from 4", [0, 4])
-    assert [backlog.result(last) for last in (9, 3, 9)] == ["from 8", "from 0", None]
+        jobs.add(first, lambda first=first: done.append(first) or f"from {first}")
+    assert (jobs.result(7), done) == ("from 4", [0, 4])
+    assert [jobs.result(last) for last in (9, 3, 9)] == ["from 8", "from 0", None]
 
 
 @pytest.mark.slow

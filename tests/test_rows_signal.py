@@ -166,7 +166,7 @@ def test_what_one_fit_has_learned_does_not_reach_the_next():
 
 @once
 def test_unrelated_targets_seldom_pass_the_test():
-    from keras_clipada._screening import betting
+    from keras_clipada._fit.screening import betting
 
     rng, alarms = np.random.default_rng(0), 0
     rows = keras.ops.arange(32)

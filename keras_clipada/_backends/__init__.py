@@ -43,21 +43,23 @@ if _NAME not in _SUPPORTED:
 
 
 def _tensorflow() -> "_Parts":
-    from keras_clipada._backends.tensorflow import fit, lists, models, ops, rows, runner
+    from keras_clipada._backends.protocols.lists import Lists
+    from keras_clipada._backends.tensorflow import fit, models, ops, rows, runner
 
-    return ops, lists.TensorFlowLists, runner.TensorFlowRunner, models, fit, rows
+    # XLA joins the kernels of the plain loops.
+    return ops, Lists, runner.TensorFlowRunner, models, fit.FIT, rows
 
 
 def _jax() -> "_Parts":
     from keras_clipada._backends.jax import fit, lists, models, ops, rows, runner
 
-    return ops, lists.JaxLists, runner.JaxRunner, models, fit, rows
+    return ops, lists.JaxLists, runner.JaxRunner, models, fit.FIT, rows
 
 
 def _torch() -> "_Parts":
     from keras_clipada._backends.torch import fit, lists, models, ops, rows, runner
 
-    return ops, lists.TorchLists, runner.TorchRunner, models, fit, rows
+    return ops, lists.TorchLists, runner.TorchRunner, models, fit.FIT, rows
 
 
 _load = {"tensorflow": _tensorflow, "jax": _jax, "torch": _torch}[_NAME]

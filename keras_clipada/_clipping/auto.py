@@ -35,7 +35,7 @@ _SAFE_STEP, _SAFE_SHARE = 0.15, 0.02
 
 
 class Followed(NamedTuple):
-    """What "auto" makes of one norm.
+    """The result of showing one more norm to "auto".
 
     Attributes:
         gain: Any factor on the clipped gradient.
@@ -50,14 +50,14 @@ class Followed(NamedTuple):
     after_spike: AutoState
 
     def usual(self) -> Tensor:
-        """Return the norm that tells what a spike is, or 0 until there is a median."""
+        """Return the norm that `skip_above` multiplies, or 0 without a median."""
         return ops.where(self.median > 0, ops.maximum(self.level, self.median), 0.0)
 
 
 def follow(
     state: AutoState, norm: Tensor, direction: Tensor, traits: RuleTraits, dtype: str
 ) -> Followed:
-    """Take one norm into account. `direction` is a sample of the entries of g / |g|."""
+    """Return this step's level and the next state. `direction` samples g / |g|."""
     # This leaves room for the boost, and keeps 1 / norm a normal number.
     norm = ops.minimum(norm, float(np.finfo(dtype).max) / 1024)
     median, tracked = _track(state, norm)
@@ -138,7 +138,7 @@ def _track(state: AutoState, norm: Tensor) -> tuple[Tensor, AutoState]:
 
 
 def _inherit(state: AutoState, is_trained: Tensor) -> AutoState:
-    """Let a rule that has trained unclipped go on with gradients of the usual size."""
+    """If the rule has already trained unclipped, start the level at the median."""
     starts = is_trained & (state.seen == FIRST_NORMS)
     up_to_median = ops.log(ops.maximum(state.median, 1.0) / base_level(state.median))
     return state._replace(

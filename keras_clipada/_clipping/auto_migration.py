@@ -1,10 +1,11 @@
 """Converts an older state of `"auto"`, so that the next step is much as it would be.
 
-This runs inside the step, which covers every way to load a state. A new state is all
-zeros, and reads as format 1. `auto_state.py` has the layouts.
+This runs inside the step, the only place that every way to load a state leads to. It is
+in a branch that a new run never takes. `auto_state.py` has the layouts.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from keras_clipada._backends import ops
 from keras_clipada._clipping import auto, auto_state
@@ -16,6 +17,7 @@ from keras_clipada._clipping.auto_state import (
     AutoState,
 )
 from keras_clipada._clipping.bias import Evidence
+from keras_clipada._keras.internals import dtype_of
 from keras_clipada._types import Tensor
 
 _SECOND = -2.0
@@ -24,18 +26,28 @@ _FALL_POWER, _FREE_FALL = 6.0, 0.7
 _TINY = 1e-30
 
 
-def is_old(stored: Sequence[Tensor], merges: bool) -> Tensor:
-    """Say which rows `upgrade` would change."""
+def is_outdated(stored: Sequence[Tensor], merges: bool) -> Tensor:
+    """Say which rows `up_to_date` would change."""
     return stored[3] > (MERGED if merges else APART)
 
 
-def upgrade(
+def up_to_date(
     stored: Sequence[Tensor], ceiling: float | None, merges: bool
 ) -> Sequence[Tensor]:
-    """Return the state in format 3.
+    """Return the state in format 3. `merges` says that all rows follow one norm."""
+    count, median, boost, mark, chance, vector = stored
+    is_new = (count == 0) & (mark == 0)
+    first = ops.cast(auto_state.first_vector(ceiling or 1.0), dtype_of(vector))
+    mark = ops.where(is_new, MERGED if merges else APART, mark)
+    vector = ops.where(is_new[..., None], first, vector)
+    started: Sequence[Tensor] = [count, median, boost, mark, chance, vector]
+    convert = partial(_converted, stored, ceiling, merges)
+    return ops.compute_if(ops.any(is_outdated(started, merges)), convert, started)
 
-    `ceiling` is the rule's. `merges` says that all rows follow the global norm.
-    """
+
+def _converted(
+    stored: Sequence[Tensor], ceiling: float | None, merges: bool
+) -> Sequence[Tensor]:
     old, fall = _read(stored)
     level, gain, size = _last_clipping(old, fall, ceiling)
     zero, seen = 0 * old.seen, ops.max(old.seen)
@@ -59,11 +71,11 @@ def upgrade(
         evidence=Evidence(0 * old.evidence.drift, zero, zero, zero, zero, zero),
         mark=mark,
     )
-    return auto_state.choose(is_old(stored, merges), auto_state.pack(new), stored)
+    return auto_state.choose(is_outdated(stored, merges), auto_state.pack(new), stored)
 
 
 def _read(stored: Sequence[Tensor]) -> tuple[AutoState, Tensor]:
-    """Return a state of any format, apart from its evidence, and format 2's fall."""
+    """Unpack a state of any format. Also return format 2's fall, or else 0."""
     state = auto_state.unpack(stored)
     is_first = state.mark >= 0
     median = ops.where(state.seen < FIRST_NORMS, 0.0, state.median)
@@ -79,7 +91,7 @@ def _read(stored: Sequence[Tensor]) -> tuple[AutoState, Tensor]:
 def _last_clipping(
     old: AutoState, fall: Tensor, ceiling: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the levels, the factor on the clipped gradient, and the ceiling."""
+    """Return an old format's last levels, its gain and its ceiling."""
     base, size = old.median, ops.maximum(ops.max(old.ceiling), ceiling or 1.0)
     if ceiling is not None:
         lowered = base * ops.exp(-_FALL_POWER * ops.maximum(fall - _FREE_FALL, 0.0))

@@ -8,8 +8,8 @@ Keras loads variables by position, so every format has five scalars and 32 numbe
                                             far, recent: 5]
 
 A mass is never negative, and a mark is -3 or less, so the fourth scalar tells them
-apart. An optimizer that was made with `clip_mode="variable"`, or has that as its
-default, has a row of these for each variable. `auto_migration.py` converts old formats.
+apart. A new state is all zeros. An optimizer whose `clip_mode` is `"variable"`, if only
+by default, has a row for each variable. `auto_migration.py` converts old formats.
 """
 
 from collections.abc import Sequence
@@ -25,11 +25,11 @@ FIRST_NORMS = 3
 RECENT = 5
 SHAPES: tuple[Shape, ...] = ((), (), (), (), (), (sample.SIZE + 5 + RECENT,))
 
-# The marks. Each row follows a norm of its own,
+# The marks. Each row follows a norm of its own.
 APART = -3.0
-# or does so in a run from an older format, which scaled all rows by one factor,
+# The same, but the run began in an older format, which scaled all rows by one factor.
 SCALED_TOGETHER = -4.0
-# or all rows are the same, and follow the global norm.
+# All rows are equal, and follow the global norm.
 MERGED = -5.0
 
 
@@ -54,7 +54,7 @@ class AutoState(NamedTuple):
     mark: Tensor
 
     def divisor(self, typical: Tensor) -> Tensor:
-        """Return what to scale each row down from, given its typical clipped norm."""
+        """Return each row's `typical` norm, or the largest if they share a factor."""
         if not len(typical.shape):
             return typical
         return ops.where(self.mark == APART, typical, ops.max(typical))
@@ -75,6 +75,11 @@ def pack(state: AutoState) -> list[Tensor]:
     scalars = [x[..., None] for x in (lean, reversals, mass, state.ceiling, far)]
     vector = ops.concatenate([drift, *scalars, state.recent])
     return [state.seen, state.median, state.boost, state.mark, chance, vector]
+
+
+def first_vector(ceiling: float) -> list[float]:
+    """Return the 32 numbers of a state that has seen no norm."""
+    return [0.0] * (sample.SIZE + 3) + [ceiling] + [0.0] * (1 + RECENT)
 
 
 def choose(

@@ -31,7 +31,7 @@ class Assigned(NamedTuple):
 
 @dataclass
 class ClipConfig:
-    """What was assigned is kept beside what was made, and is saved beside it.
+    """The constructor's level and mode, and any that were assigned afterwards.
 
     The constructor's level alone decides which variables the optimizer has.
 
@@ -64,12 +64,12 @@ class ClipConfig:
         return KERAS_CLIPPING[self.assigned.form]
 
     def read(self, form: str) -> float | None:
-        """Return what a Keras optimizer that clips like this has under that name."""
+        """Return the value of `clipnorm`, `global_clipnorm` or `clipvalue`."""
         is_in_force = self.mode == KERAS_CLIPPING[form]
         return self.level if is_in_force and isinstance(self.level, float) else None
 
     def assign(self, form: str, value: Any) -> None:
-        """Replace the level and the mode. None ends only clipping in that form."""
+        """Set one of those three. None turns clipping off only if `form` is on."""
         if value is not None:
             value = _checks.number(form, value, "[0, inf)", ", or None")
         if value or self.read(form) is not None:

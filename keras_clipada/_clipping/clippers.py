@@ -19,7 +19,7 @@ from keras_clipada._clipping.norms import GradientNorms
 from keras_clipada._clipping.plans import Clipper, Plan, combined
 from keras_clipada._clipping.rule_traits import RuleTraits
 from keras_clipada._clipping.sample import Sample
-from keras_clipada._clipping.scaling import NormScaling, QuantileScaling
+from keras_clipada._clipping.scaling import NormScaling
 from keras_clipada._types import ClipMode, Shape, Tensor, Variable
 
 ClipLevel: TypeAlias = (
@@ -66,12 +66,14 @@ class QuantileClipper(Clipper):
         levels, after = quantile.follow(
             state, norms.value, self.level.quantile, self.level.factor
         )
-        scaling = QuantileScaling(norms, levels)
+        scaling = NormScaling(norms, levels)
+        # While a level is 0, it only observes the norms.
+        scaling.clipped = ops.any(scaling.exceeds & (levels > 0))
         return Plan(scaling, combined(levels), after)
 
 
 class AutoClipper(Clipper):
-    """With one norm and a row of state for each variable, all rows follow that norm."""
+    """The "auto" level. If `mode` is not `state_mode`, all rows of state are equal."""
 
     needs_traits = True
 
@@ -90,55 +92,37 @@ class AutoClipper(Clipper):
     ) -> Plan:
         norms, dtype = measured.norms(self._mode), measured.dtype
         direction = self._sample.direction(measured.gradients, norms)
-        merges, stored, assumptions = self._merges, state, []
+        merges, assumptions = self._merges, []
         if measured.assume_no_overflow:
-            assumptions = [~ops.any(auto_migration.is_old(state, merges))]
+            assumptions = [~ops.any(auto_migration.is_outdated(state, merges))]
         else:
-            stored = auto_migration.upgrade(state, traits.ceiling, merges)
-        before = auto_state.unpack(stored)
+            state = auto_migration.up_to_date(state, traits.ceiling, merges)
+        before = auto_state.unpack(state)
         norm = norms.value + 0 * before.seen if merges else norms.value
         followed = auto.follow(before, norm, direction, traits, dtype)
 
-        level, gain = followed.level, followed.gain
-        if merges:
-            level, gain = level[0], None if gain is None else gain[0]
+        def each_norm(rows: Tensor) -> Tensor:
+            return rows[0] if merges else rows
+
+        def to_store(after: auto_state.AutoState) -> list[Tensor]:
+            """Pack `after` for every row, except where the norm is 0."""
+            is_zero, packed = norm == 0, auto_state.pack(after)
+            if ops.peek(ops.any(is_zero)) is False:
+                return packed
+            return auto_state.choose(is_zero, state, packed)
+
+        level = each_norm(followed.level)
+        gain = None if followed.gain is None else each_norm(followed.gain)
         if traits.sgd_step is not None:
             level = auto.shorten(level, traits.sgd_step, self._mode, dtype)
-        return _AutoPlan(
+        return Plan(
             NormScaling(norms, level, gain),
             combined(level),
-            _unless_zero(norm, followed.after, stored),
+            to_store(followed.after),
             assumptions,
-            followed=followed,
-            norm=norm,
-            stored=stored,
-            merges=merges,
+            usual_norm=lambda: combined(each_norm(followed.usual())),
+            state_after_spike=lambda: to_store(followed.after_spike),
         )
-
-
-@dataclass(frozen=True, kw_only=True)
-class _AutoPlan(Plan):
-    followed: auto.Followed
-    norm: Tensor
-    stored: Sequence[Tensor]
-    merges: bool
-
-    def usual_norm(self) -> Tensor:
-        usual = self.followed.usual()
-        return combined(usual[0] if self.merges else usual)
-
-    def state_after_spike(self) -> Sequence[Tensor]:
-        return _unless_zero(self.norm, self.followed.after_spike, self.stored)
-
-
-def _unless_zero(
-    norm: Tensor, after: auto_state.AutoState, stored: Sequence[Tensor]
-) -> list[Tensor]:
-    """Return the state to store. A norm of 0 leaves its row as it was."""
-    is_zero, packed = norm == 0, auto_state.pack(after)
-    if ops.peek(ops.any(is_zero)) is False:
-        return packed
-    return auto_state.choose(is_zero, stored, packed)
 
 
 def _for_each_norm(shapes: Sequence[Shape], mode: ClipMode, count: int) -> list[Shape]:

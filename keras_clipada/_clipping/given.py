@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from keras_clipada._backends import lists, ops
 from keras_clipada._clipping import units
@@ -50,24 +51,16 @@ class GivenClipper(Clipper):
             scaling = CoordinateScaling(measured, bound)
         else:
             scaling = _by_norm(measured, self.mode, level)
-        return _GivenPlan(scaling, level, clipper=self, measured=measured)
+        return Plan(scaling, level, usual_norm=partial(self._allowed, measured, level))
 
-
-@dataclass(frozen=True, kw_only=True)
-class _GivenPlan(Plan):
-    clipper: GivenClipper
-    measured: GradientNorms
-
-    def usual_norm(self) -> Tensor:
-        return self.level * math.sqrt(self._norm_count())
-
-    def _norm_count(self) -> int:
-        mode, values = self.clipper.mode, self.measured.values
-        if mode == "unit":
-            return sum(self.measured.units.sizes(values))
-        pairs = zip(self.clipper.variables, values, strict=True)
+    def _allowed(self, measured: GradientNorms, level: Tensor) -> Tensor:
+        """Return the global norm of a gradient whose norms are all at the level."""
+        if self.mode == "unit":
+            return level * math.sqrt(sum(measured.units.sizes(measured.values)))
+        pairs = zip(self.variables, measured.values, strict=True)
         sizes = [math.prod(v.shape) for v, g in pairs if g is not None]
-        return {"global": 1, "variable": len(sizes), "coordinate": sum(sizes)}[mode]
+        counts = {"global": 1, "variable": len(sizes), "coordinate": sum(sizes)}
+        return level * math.sqrt(counts[self.mode])
 
 
 @dataclass(frozen=True)
@@ -93,8 +86,7 @@ class RelativeClipper(Clipper):
                 if g is not None and (rows := ops.split_rows(g)[1]) is not None:
                     w = ops.cast(ops.read(variable, rows), dtype)
                     bounds[index] = self._level(abs(w))
-            scaling = BoundedScaling(measured, overall, bounds)
-            return Plan(scaling, overall)
+            return Plan(BoundedScaling(measured, overall, bounds), overall)
         if self.mode == "unit":
             squares = units.join(measured.units.squares(weights))
         else:
@@ -102,8 +94,7 @@ class RelativeClipper(Clipper):
         if self.mode == "global":
             squares = ops.sum(squares)
         levels = self._level(ops.sqrt(squares))
-        by_norm = _by_norm(measured, self.mode, levels)
-        return Plan(by_norm, combined(levels))
+        return Plan(_by_norm(measured, self.mode, levels), combined(levels))
 
     def _level(self, norm: Tensor) -> Tensor:
         return self.level.ratio * ops.maximum(norm, self.level.floor)

@@ -42,8 +42,8 @@ class GradientNorms:
         gradients: The same, with None at the positions that are `overwritten`.
         values: Their entries, without the row numbers of a sparse one, in `dtype`.
         has_finite_squares: Whether the sum of all squares is finite.
-        only_if: For some positions, whether there is a gradient after all. If not, it
-            is 0. Only a compiled step needs these, since it cannot pass None instead.
+        only_if: For some positions, a condition that says whether there is a gradient.
+            A compiled step cannot pass None for a missing one, and passes zeros.
 
     With `units`, `each_unit` can be read, and one pass serves it too.
     `shrink` comes from `shrink_factor`. Without it, a norm whose square overflows is
@@ -76,7 +76,7 @@ class GradientNorms:
 
     @property
     def assume_no_overflow(self) -> bool:
-        """Whether the step will be worked out again, if what it assumes is false."""
+        """Whether this is a first try, which takes the squares to be finite."""
         return self._shrink is None
 
     @property
@@ -135,7 +135,7 @@ class GradientNorms:
     def _after_overflow(
         self, plain: Tensor, squares: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        """Return `squares` of the shrunk gradients, or `plain` if that is enough."""
+        """Return `squares` of the shrunk gradients if `plain` has overflowed."""
         if self._shrink is None:
             return plain
         shrunk = partial(squares, self._shrink)
@@ -156,7 +156,7 @@ class GradientNorms:
 
 
 def shrink_factor(count: Tensor, dtype: str) -> Tensor:
-    """Return `SHRINK` in a form that XLA cannot see through, given any count.
+    """Return `SHRINK` as a tensor that depends on `count`, so XLA cannot fold it.
 
     With a constant, XLA would square first and shrink afterwards. And since the factor
     does not wait for the plain norms, a GPU can take both in one pass.

@@ -1,6 +1,6 @@
 """What a clipper is, and what it decides."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
@@ -20,20 +20,16 @@ class Plan:
         next_state: Stored only if the update is applied.
         assumptions: Conditions that a first try has taken for granted. If one is false,
             the update is worked out again with `assume_no_overflow` off.
+        usual_norm: Gives the global norm that `skip_above` multiplies, if not `level`.
+        state_after_spike: Gives the state for such a skip, if not `next_state`.
     """
 
     scaling: Scaling
     level: Tensor
     next_state: Sequence[Tensor] = ()
     assumptions: Sequence[Tensor] = ()
-
-    def usual_norm(self) -> Tensor:
-        """Return the global norm that `skip_above` multiplies."""
-        return self.level
-
-    def state_after_spike(self) -> Sequence[Tensor]:
-        """Return the state to store if the update is finite, but is skipped."""
-        return self.next_state
+    usual_norm: Callable[[], Tensor] | None = None
+    state_after_spike: Callable[[], Sequence[Tensor]] | None = None
 
 
 class Clipper(Protocol):

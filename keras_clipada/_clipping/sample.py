@@ -1,4 +1,4 @@
-"""A fixed sample of a gradient's entries, which shows its direction without a pass."""
+"""A fixed sample of a gradient's entries: a cheap view of its direction."""
 
 import itertools
 import math

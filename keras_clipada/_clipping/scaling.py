@@ -12,7 +12,7 @@ from keras_clipada._types import Gradients, Operand, Tensor
 
 
 class Scaling(Protocol):
-    """The way from g to the clipped gradient c, with what is known of c."""
+    """Turns a gradient g into the clipped gradient c, and describes c."""
 
     # Whether c differs from g, and a bound on the square of any entry of c.
     clipped: Tensor
@@ -41,19 +41,15 @@ class _ByNorm:
     """
 
     def __init__(self, norms: Norms, level: Tensor, gain: Tensor | None = None) -> None:
-        self._level, self.gain = level, gain
-        self._exceeds = norms.scaled > level * norms.scale
+        self.gain = gain
+        self.exceeds = norms.scaled > level * norms.scale
         self.scale = norms.scale
-        self.factor = ops.where(self._exceeds, level / norms.scaled, 1 / norms.scale)
+        self.factor = ops.where(self.exceeds, level / norms.scaled, 1 / norms.scale)
         if gain is not None:
             self.factor = self.factor * gain
         self._squares = (norms.parts * self.factor) ** 2
         self.largest_square = ops.sum(self._squares)
-        self.clipped = ops.any(self._counted())
-
-    def _counted(self) -> Tensor:
-        """Say which of the norms count as clipped."""
-        return self._exceeds
+        self.clipped = ops.any(self.exceeds)
 
 
 class NormScaling(_ByNorm):
@@ -79,13 +75,6 @@ class NoScaling(NormScaling):
         return values
 
 
-class QuantileScaling(NormScaling):
-    """For a quantile of the norms. While it is 0, it only observes them."""
-
-    def _counted(self) -> Tensor:
-        return self._exceeds & (self._level > 0)
-
-
 class UnitScaling(_ByNorm):
     """clip(g, level) for each unit alone."""
 
@@ -101,12 +90,12 @@ class UnitScaling(_ByNorm):
 
     def apply(self, values: Gradients) -> Gradients:
         values = self._scaled(values)
-        is_needed = ops.needs_multiplying(self.factor)
+        is_needed = lists.needs_multiplying(self.factor)
         return _times(values, self._factors) if is_needed else values
 
     def describe(self, values: Gradients) -> KernelScaling:
         values = self._scaled(values)
-        if not ops.needs_multiplying(self.factor):
+        if not lists.needs_multiplying(self.factor):
             return KernelScaling(values)
         # A kernel takes factors along the last axis. Any others are applied here.
         factors = list(self._factors)
@@ -121,7 +110,7 @@ class UnitScaling(_ByNorm):
         return ops.cast(1.0, self._measured.dtype)
 
     def _scaled(self, values: Gradients) -> Gradients:
-        is_needed = ops.needs_multiplying(self.scale)
+        is_needed = lists.needs_multiplying(self.scale)
         return _times(values, self._scales) if is_needed else values
 
     def _split(self, joined: Tensor) -> Gradients:

@@ -1,4 +1,4 @@
-"""What one norm covers with `clip_mode="unit"`.
+"""Units, whose norms `clip_mode="unit"` clips.
 
 A unit is a neuron's weights, or a filter. The units of all variables are handled as one
 vector, in build order.

@@ -1,1 +1,1 @@
-"""Every use of Keras' private parts. `tests/test_keras_internals.py` lists them."""
+"""Every use of Keras' private parts. `test_keras_internals.py` lists them."""

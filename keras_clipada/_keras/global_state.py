@@ -2,12 +2,13 @@
 
 from types import SimpleNamespace
 
-from keras.src.backend.common.stateless_scope import in_stateless_scope
+from keras.src.backend.common import stateless_scope
 from keras.src.trainers.trainer import model_supports_jit
 
-__all__ = ["allows_xla", "in_stateless_scope"]
+get_stateless_scope = stateless_scope.get_stateless_scope
+in_stateless_scope = stateless_scope.in_stateless_scope
 
 
 def allows_xla() -> bool:
-    """Keras turns XLA off on Apple's GPUs and under op determinism, for any layers."""
+    """Say whether Keras allows XLA: not on Apple's GPUs, nor under op determinism."""
     return model_supports_jit(SimpleNamespace(_flatten_layers=list))

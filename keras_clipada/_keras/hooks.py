@@ -1,4 +1,4 @@
-"""The joint between our step and Keras' optimizer, which has no public hook for it.
+"""Connects our step to Keras' optimizer, which has no public hook for it.
 
 Keras' own clipping hook runs before the sum over replicas, so it cannot be used.
 """

@@ -1,11 +1,13 @@
 """The private state of any Keras optimizer, under names of ours."""
 
+import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 import keras
 
+from keras_clipada._keras.patching import replaced
 from keras_clipada._types import Gradients, Tensor, Variable
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
@@ -45,6 +47,11 @@ def path(variable: Variable) -> str:
     return getattr(variable, "path", variable.name)
 
 
+def unnumbered(path: str) -> str:
+    """Drop the numbers that change when a model is made twice, as in `dense_3/bias`."""
+    return re.sub(r"_\d+(?=/|$)", "", path)
+
+
 def dtype_of(x: Any) -> str:
     return keras.backend.standardize_dtype(x.dtype)
 
@@ -75,7 +82,7 @@ def is_detached(variable: keras.Variable) -> bool:
 
 
 def held_values(variables: Iterable[Any]) -> list[Any]:
-    """Return each variable's own tensor, whatever scope is open. `value` is slow.
+    """Return each variable's own tensor, faster than `value`, and ignoring scopes.
 
     A tuple of variables gives a tuple, and None stays.
     """
@@ -90,7 +97,7 @@ def held_values(variables: Iterable[Any]) -> list[Any]:
 
 
 def batch_count(optimizer: Optimizer) -> Variable:
-    """Return the count that schedules see. `iterations` counts whole windows."""
+    """Return the count of batches. Under accumulation, `iterations` counts windows."""
     return optimizer._iterations
 
 
@@ -100,7 +107,7 @@ def given_rate(optimizer: Optimizer) -> Any:
 
 
 def rate_after(optimizer: Optimizer, batches: int) -> Any:
-    """Return the rate that a schedule gives so many batches on, or else the rate."""
+    """Return the rate that will be in force after `batches` more batches."""
     rate = optimizer._learning_rate
     if batches and isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
         return rate(optimizer._iterations + batches)
@@ -196,17 +203,11 @@ def without(optimizer: Optimizer, variables: Sequence[Variable]) -> Iterator[Non
         move_last(optimizer, variables)
 
 
-@contextmanager
-def plain_decay(optimizer: Optimizer) -> Iterator[None]:
+def plain_decay(optimizer: Optimizer) -> AbstractContextManager[None]:
     """Show a `weight_decay` variable as its value, since Keras cannot save one."""
-    attributes = vars(optimizer)
-    decay = attributes["weight_decay"]
-    if isinstance(decay, keras.Variable):
-        attributes["weight_decay"] = float(decay.numpy())
-    try:
-        yield
-    finally:
-        attributes["weight_decay"] = decay
+    if isinstance(decay := optimizer.weight_decay, keras.Variable):
+        decay = float(decay.numpy())
+    return replaced(optimizer, weight_decay=decay)
 
 
 def exclusions(
@@ -226,6 +227,11 @@ def exclusions(
 def groups(optimizer: Optimizer) -> list[Optimizer]:
     """Return the optimizers inside a `MultiOptimizer`, or else the one given."""
     return list(getattr(optimizer, "optimizers", [optimizer]))
+
+
+def rate_holders(ours: Optimizer) -> list[Optimizer]:
+    """Return the `groups` inside `Clipped`, or else our optimizer itself."""
+    return groups(getattr(ours, "inner_optimizer", ours))
 
 
 def membership(group: Optimizer, whole: Optimizer) -> list[float]:

@@ -24,7 +24,7 @@ _ELEMENTWISE = re.compile(r"embeddings(_a)?$|^(bias|gamma|beta|alpha|scale)$")
 def output_axes(
     variables: Sequence[Variable], models: Iterable[keras.Model]
 ) -> list[Sequence[int]]:
-    """Return those of each variable, counted from the end. Most have only the last."""
+    """Return each variable's output axes, from the end. Most have only the last."""
     layers = _layers_by_variable(models)
     for variable in variables:
         if variable.name in _KERNELS and id(variable) not in layers:
@@ -75,7 +75,7 @@ def _axes(kernel: Variable, layer: keras.Layer | None) -> Sequence[int]:
 
 
 def _needs_no_layer(kernel: Variable) -> bool:
-    """Say whether it is a dense kernel, or a plain convolution's with Keras' name."""
+    """Say whether the kernel's shape and path alone show that its outputs are last."""
     path = internals.path(kernel)
     is_dense = len(kernel.shape) < 3 and not re.search(r"einsum_dense\w*/kernel$", path)
     return is_dense or bool(re.search(r"(^|/)conv\dd(_\d+)?/kernel$", path))

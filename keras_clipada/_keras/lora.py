@@ -19,7 +19,7 @@ def has_adapters(model: keras.Model) -> bool:
 
 
 def keep_learning(model: keras.Model) -> None:
-    """Mend the adapters that were loaded, and those that will be."""
+    """Draw A anew for each all-zero adapter, now and after any later load."""
     # The seeds are fixed, so that all workers draw the same numbers.
     for seed, layer in enumerate(_adapted_layers(model)):
         _redraw(layer, seed)

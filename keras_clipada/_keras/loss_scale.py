@@ -1,6 +1,6 @@
-"""The joint with Keras' `LossScaleOptimizer`, which `compile` puts around ours.
+"""Follows Keras' `LossScaleOptimizer`, which `compile` can put around ours.
 
-It drops a non-finite batch without a word to its inner optimizer.
+That wrapper drops a non-finite batch without telling its inner optimizer.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ def drop_together(
 def around_each_batch(
     wrapper: LossScaleOptimizer, before: Callable[[], Any], after: Callable[[Any], None]
 ) -> None:
-    """Have this one wrapper call `after` with what `before` has returned."""
+    """Have this wrapper call `before()` ahead of each batch, and `after(result)`."""
     keras_apply, keras_stateless_apply = wrapper.apply, wrapper.stateless_apply
 
     def holding(state: Sequence[Tensor]) -> keras.StatelessScope:

@@ -23,7 +23,7 @@ def is_keras_own(layer: keras.Layer) -> bool:
 
 
 def is_stock(layer: keras.Layer) -> bool:
-    """Say whether it is one of Keras' layers, with no code of the user's inside."""
+    """Say whether a layer is one of Keras', with no code of the user's inside."""
     return all(
         is_keras_own(part) and not isinstance(part, keras.layers.Lambda)
         for part in layers(layer)
@@ -52,7 +52,7 @@ def has_own_train_step(model: keras.Model) -> bool:
 
 
 def metric_results(model: keras.Model) -> dict[str, Any]:
-    """Like `get_metrics_result`, in which older Keras waits for the device."""
+    """Return `get_metrics_result()`, without older Keras' wait for the device."""
     method = model.get_metrics_result
     if getattr(method, "__func__", None) is not keras.Model.get_metrics_result:
         return method()
@@ -80,7 +80,7 @@ def creating_for(model: keras.Model) -> AbstractContextManager[Any]:
 
 
 def build_optimizer(model: keras.Model) -> None:
-    """Build it as the first step of `fit` would, unless it has been."""
+    """Build the model's optimizer as the first step of `fit` would, if needed."""
     if model.optimizer.built or not model.trainable_variables:
         return
     with creating_for(model):
@@ -104,7 +104,7 @@ def has_own_loss(model: keras.Model) -> bool:
 
 
 def loss(model: keras.Model, x: Any, y: Any, predictions: Any, weights: Any) -> Any:
-    """Return that of its own `compute_loss`, or else of the losses from `compile`."""
+    """Return the model's own `compute_loss`, or else the losses from `compile`."""
     if has_own_loss(model):
         return model._compute_loss(x, y, predictions, weights, training=False)
     if y is None or model._compile_loss is None:
@@ -131,7 +131,7 @@ def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
 
 
 def compiled_metrics(model: keras.Model) -> list[keras.metrics.Metric]:
-    """Return the one object that holds those from `compile`, if there are any."""
+    """Return a list of the one object that holds the metrics from `compile`, or []."""
     return list(filter(None, [model._compile_metrics]))
 
 

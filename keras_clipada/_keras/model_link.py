@@ -40,11 +40,11 @@ class LinkedOptimizer(keras.optimizers.Optimizer):
         raise NotImplementedError
 
     def _before_training(self, model: keras.Model) -> None:
-        """Hear that a model which holds the optimizer is making its train function."""
+        """Called when a model that holds the optimizer makes its train function."""
         raise NotImplementedError
 
     def _remake(self) -> Remake | None:
-        """Return what it needs done to the `train_function` of a model it trains."""
+        """Return how to replace the `train_function` of its model, if it must."""
         raise NotImplementedError
 
 
@@ -52,7 +52,7 @@ Linked = TypeVar("Linked", bound=LinkedOptimizer)
 
 
 class LinkedCallback(keras.callbacks.Callback):
-    """A callback that runs before the others of its `fit`, and knows them."""
+    """A callback that runs before the others of its `fit`, and has them listed."""
 
     _others: tuple[keras.callbacks.Callback, ...] = ()
 
@@ -71,7 +71,7 @@ class OwnFunctionError(ValueError):
 
 
 def has_own_function(model: keras.Model, phase: Phase) -> bool:
-    """Say whether the user has put something in the place of Keras' own."""
+    """Say whether the user has replaced Keras' train or test function."""
     function = getattr(model, f"{phase}_function")
     plain = function.plain if isinstance(function, StandInFunction) else function
     return not str(getattr(plain, "__module__", "")).startswith("keras.")
@@ -102,12 +102,12 @@ def weights_in_transit() -> list[keras.Variable]:
 
 
 def optimizers_remake(model: keras.Model) -> Remake | None:
-    """Return what one of the model's optimizers needs done, if any does."""
+    """Return the `Remake` that one of the model's optimizers asks for, if any."""
     return next(filter(None, (each._remake() for each in _held(model))), None)
 
 
 def another_train_function(model: keras.Model, remake: Remake) -> StepFunction:
-    """Return what `remake`, in place of the optimizer's, makes. The model stays."""
+    """Return a train function made with `remake`. The model keeps its own."""
     own, _requests[id(model)] = model.train_function, remake
     try:
         model.make_train_function(force=True)
@@ -126,7 +126,7 @@ def another_train_function(model: keras.Model, remake: Remake) -> StepFunction:
 def function_for(
     model: keras.Model, phase: Phase, step: Callable[..., Any], **attributes: Any
 ) -> StepFunction:
-    """Return what Keras would make if the model had this step and these attributes."""
+    """Return Keras' function for a model that has this step and these attributes."""
 
     class StandIn:
         # With NNX enabled, Keras looks for the step on the class.
@@ -154,7 +154,7 @@ def find_linked(outer: Any, kind: type[Linked]) -> Linked | None:
 
 
 def _wrap(cls: type, name: str, around: Callable[..., Any]) -> Callable[..., Any]:
-    """Have a method call `around` with its former self, which this also returns."""
+    """Replace a method by `around(method, ...)`, and return the original method."""
     # Anywhere lower, Keras would take it for a user's override.
     owner = next(base for base in cls.__mro__ if name in vars(base))
     method = vars(owner)[name]

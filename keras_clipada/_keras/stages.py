@@ -1,13 +1,14 @@
 """Replaces stages of another Keras optimizer's `apply`, for the length of one call."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import keras
 
 from keras_clipada._keras.internals import Optimizer, is_decayed
+from keras_clipada._keras.patching import replaced
 from keras_clipada._types import Operand, Variable
 
 _MOVES = ("_apply_weight_decay", "update_step")
@@ -17,7 +18,7 @@ def averaging_with(
     optimizer: Optimizer, advance: Callable[[], None]
 ) -> AbstractContextManager[None]:
     """Have `advance` move the weights' averages."""
-    return _replacing(
+    return replaced(
         optimizer, _update_model_variables_moving_average=lambda _: advance()
     )
 
@@ -35,7 +36,7 @@ def moving_through(
     def update_one(gradient: Any, variable: Variable, learning_rate: Any) -> None:
         run(variable, partial(update, gradient, variable, learning_rate))
 
-    return _replacing(optimizer, _apply_weight_decay=decay_each, update_step=update_one)
+    return replaced(optimizer, _apply_weight_decay=decay_each, update_step=update_one)
 
 
 def scaling_rates(
@@ -62,7 +63,7 @@ def scaling_rates(
     def decay_each(variables: Sequence[Variable]) -> None:
         decayed = [v for v in variables if is_decayed(optimizer, v)]
         for rate, positions in by_rate(decayed, optimizer.learning_rate):
-            with _replacing(optimizer, _get_current_learning_rate=lambda r=rate: r):
+            with replaced(optimizer, _get_current_learning_rate=lambda r=rate: r):
                 decay([decayed[i] for i in positions])
 
     def update_one(gradient: Any, variable: Variable, learning_rate: Any) -> None:
@@ -79,7 +80,7 @@ def scaling_rates(
             chosen = ([each[i] for i in positions] for each in (grads, variables))
             update_list(*chosen, own_rate)
 
-    return _replacing(
+    return replaced(
         optimizer,
         _apply_weight_decay=decay_each,
         update_step=update_one,
@@ -95,16 +96,3 @@ def _method(optimizer: Optimizer, name: str) -> Callable[..., None]:
         getattr(type(optimizer), name)(optimizer, *arguments)
 
     return vars(optimizer).get(name, of_class)
-
-
-@contextmanager
-def _replacing(optimizer: Optimizer, **methods: Any) -> Iterator[None]:
-    attributes = vars(optimizer)
-    own = {name: attributes[name] for name in methods if name in attributes}
-    attributes.update(methods)
-    try:
-        yield
-    finally:
-        for name in methods:
-            del attributes[name]
-        attributes.update(own)

@@ -1,4 +1,4 @@
-"""Takes back the build of an optimizer that has not trained, which Keras cannot do."""
+"""Undoes the build of an optimizer that has not trained, which Keras cannot do."""
 
 import keras
 import numpy as np

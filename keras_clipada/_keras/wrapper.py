@@ -1,4 +1,4 @@
-"""The joint between Keras and an optimizer that stands in front of another."""
+"""What Keras needs of an optimizer that wraps another, as `Clipped` does."""
 
 import warnings
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ from keras_clipada._types import Variable
 _OWN_KEY = "clipping_"
 
 
-class _Inners:
+class _Forwarded:
     """An attribute that both optimizers have. The inner one's is read and written."""
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -40,25 +40,25 @@ class WrappingOptimizer(keras.optimizers.Optimizer):
 
     inner_optimizer: keras.optimizers.Optimizer
 
-    learning_rate = _Inners()
-    iterations = _Inners()
-    weight_decay = _Inners()
-    use_ema = _Inners()
-    ema_momentum = _Inners()
-    ema_overwrite_frequency = _Inners()
-    loss_scale_factor = _Inners()
-    gradient_accumulation_steps = _Inners()
+    learning_rate = _Forwarded()
+    iterations = _Forwarded()
+    weight_decay = _Forwarded()
+    use_ema = _Forwarded()
+    ema_momentum = _Forwarded()
+    ema_overwrite_frequency = _Forwarded()
+    loss_scale_factor = _Forwarded()
+    gradient_accumulation_steps = _Forwarded()
     # Keras' callbacks look for these two, and through one wrapper at most.
-    optimizers = _Inners()
-    _model_variables_moving_average = _Inners()
+    optimizers = _Forwarded()
+    _model_variables_moving_average = _Forwarded()
 
     def __getattr__(self, name: str) -> Any:
-        if self._is_inners(name):
+        if self._is_forwarded(name):
             return getattr(self.inner_optimizer, name)
         return object.__getattribute__(self, name)  # It raises the usual error.
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_inners(name):
+        if self._is_forwarded(name):
             setattr(self.inner_optimizer, name, value)
         else:
             super().__setattr__(name, value)
@@ -144,7 +144,7 @@ class WrappingOptimizer(keras.optimizers.Optimizer):
         )
         own = self._own_variables()
         if not ours:
-            self._count_on_from_inner()
+            self._copy_inner_count()
         elif ours == set(own) and all(
             store[key].shape == tuple(own[key].shape) for key in ours
         ):
@@ -164,7 +164,7 @@ class WrappingOptimizer(keras.optimizers.Optimizer):
         hidden = ("inner_optimizer", "optimizers")
         return [name for name in super().__dir__() if name not in hidden]
 
-    def _is_inners(self, name: str) -> bool:
+    def _is_forwarded(self, name: str) -> bool:
         """Say whether only the inner optimizer has this attribute, as `momentum`."""
         own = vars(self)
         if name.startswith("_") or name in own or hasattr(type(self), name):
@@ -176,8 +176,8 @@ class WrappingOptimizer(keras.optimizers.Optimizer):
         own = [v for v in self.variables if id(v) not in inners]
         return {f"{_OWN_KEY}{i}": variable for i, variable in enumerate(own)}
 
-    def _count_on_from_inner(self) -> None:
-        """Number the batches that come as if the wrapper had always been there."""
+    def _copy_inner_count(self) -> None:
+        """Set the wrapper's count of batches to the inner optimizer's."""
         self._iterations.assign(internals.batch_count(self.inner_optimizer).numpy())
 
     def _checked_variables(

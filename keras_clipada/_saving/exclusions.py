@@ -20,7 +20,7 @@ from typing import Any
 import keras
 
 from keras_clipada._keras import internals, model_link
-from keras_clipada._saving.paths import unnumbered
+from keras_clipada._keras.internals import unnumbered
 from keras_clipada._types import Variable
 
 EXCLUSIONS_KEY = "exclude_from_weight_decay"
@@ -33,11 +33,11 @@ _ADVICE = (
 
 @dataclass
 class Exclusions:
-    """What the groups of one optimizer do not keep themselves.
+    """One optimizer's exclusions, as far as Keras does not keep them.
 
     Attributes:
         listed: Variables that were excluded. Keras keeps only keys for them.
-        waiting: By the number of a group, its `saved` and `among`, until the build.
+        waiting: Each group's loaded `saved` and `among`, until the build finds them.
     """
 
     listed: list[Variable] = field(default_factory=list)
@@ -48,7 +48,7 @@ class Exclusions:
         weights = model_link.weights_in_transit()
         own = internals.model_variables(optimizer)
         configs = []
-        for number, group in enumerate(_groups(optimizer)):
+        for number, group in enumerate(internals.rate_holders(optimizer)):
             patterns, found = internals.exclusions(group, weights or own or self.listed)
             config: dict[str, Any] = {
                 "var_names": patterns,
@@ -69,7 +69,7 @@ class Exclusions:
     def load(self, optimizer: keras.optimizers.Optimizer, entry: Any) -> None:
         configs = [entry] if isinstance(entry, dict) else entry
         weights = model_link.weights_in_transit()
-        pairs = zip(_groups(optimizer), configs, strict=False)
+        pairs = zip(internals.rate_holders(optimizer), configs, strict=False)
         for number, (group, config) in enumerate(pairs):
             in_model, found = config.get("in_model"), []
             if in_model and in_model["of"] == len(weights):
@@ -84,17 +84,13 @@ class Exclusions:
     def restore(
         self, optimizer: keras.optimizers.Optimizer, variables: Sequence[Variable]
     ) -> None:
-        """Exclude what has waited for the variables of the build."""
+        """At the build, find the loaded exclusions among the variables."""
         for number, waiting in self.waiting.items():
-            group = _groups(optimizer)[number]
+            group = internals.rate_holders(optimizer)[number]
             patterns, listed = internals.exclusions(group, variables)
             found = _find_all(variables, **waiting)
             _exclude(group, [*listed.values(), *found], patterns)
         self.waiting = {}
-
-
-def _groups(optimizer: keras.optimizers.Optimizer) -> list[keras.optimizers.Optimizer]:
-    return internals.groups(getattr(optimizer, "inner_optimizer", optimizer))
 
 
 def _exclude(
@@ -113,7 +109,7 @@ def _find_all(
     saved: list[int | str],
     among: dict[str, Any] | None = None,
 ) -> list[Variable]:
-    """A place counts only where the variables are the same, or numbered anew."""
+    """Find the saved variables by path, or by place if only layer numbers differ."""
     fits = [_fitting(reference, variables) for reference in saved]
     is_clear = all(len(found) == 1 for found in fits)
     paths = _paths(variables)

@@ -10,20 +10,19 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 
 from keras_clipada._clipping.clip_config import ClipConfig
 from keras_clipada._clipping.levels import QuantileClipLevel
 from keras_clipada._keras import internals
 from keras_clipada._keras.store_view import StoreView
-from keras_clipada._saving.settings import SETTINGS_KEY
+from keras_clipada._saving.settings import SETTINGS_KEY, read_note, write_note
 
 _KEY = "layout"
 _NOTES = {_KEY, SETTINGS_KEY}
 
 
 class Layout(NamedTuple):
-    """Optimizers with the same `parts` can load each other's state."""
+    """The kinds of variable in a state. Equal `parts` mean that a state fits."""
 
     owner: str
     parts: list[str]
@@ -32,8 +31,7 @@ class Layout(NamedTuple):
         return f"{self.owner} ({', '.join(self.parts) or 'counts only'})"
 
     def save(self, store: Any) -> None:
-        # Keras' files hold numbers only.
-        store[_KEY] = np.frombuffer(json.dumps(self).encode(), "uint8")
+        write_note(store, _KEY, json.dumps(self))
 
     def load(
         self,
@@ -46,16 +44,14 @@ class Layout(NamedTuple):
         Return whether they were loaded. Files of plain Keras optimizers and of earlier
         releases have no note.
         """
-        keys, saved = list(store.keys()), self
-        if _KEY in keys:
-            saved = Layout(*json.loads(np.asarray(store[_KEY]).tobytes()))
+        keys, saved = list(store.keys()), Layout(*read_note(store, _KEY) or self)
         if saved.parts != self.parts:
             found = f"the state of {saved}"
         elif _has_other_shapes(optimizer, store):
             found = "its state for variables of other shapes"
         else:
             load(StoreView(store, [key for key in keys if key not in _NOTES]))
-            return not has_other_count(optimizer, store)
+            return not surplus(optimizer, store)
         warnings.warn(
             f"Skipping variable loading for the optimizer {self}, because the file has "
             f"{found}. The model's weights are loaded, and the optimizer stays as it "
@@ -65,13 +61,9 @@ class Layout(NamedTuple):
         return False
 
 
-def needs_build(optimizer: keras.optimizers.Optimizer, store: Any) -> bool:
-    """Say whether the file has more state than the optimizer has made so far."""
-    return _count(store) > len(_numbered(optimizer))
-
-
-def has_other_count(optimizer: keras.optimizers.Optimizer, store: Any) -> bool:
-    return _count(store) != len(_numbered(optimizer))
+def surplus(optimizer: keras.optimizers.Optimizer, store: Any) -> int:
+    """Return how many more variables the file has than the optimizer has so far."""
+    return sum(map(str.isdigit, store.keys())) - len(_numbered(optimizer))
 
 
 def variable_count(store: Any) -> int:
@@ -79,20 +71,14 @@ def variable_count(store: Any) -> int:
 
 
 def _has_other_shapes(optimizer: keras.optimizers.Optimizer, store: Any) -> bool:
-    """Keras would fail half way through, for example after a change of head."""
-    variables = _numbered(optimizer)
-    return _count(store) == len(variables) and any(
-        store[str(i)].shape != tuple(v.shape) for i, v in enumerate(variables)
-    )
+    """Say whether shapes differ, as with a new head. Keras would fail half way."""
+    pairs = () if surplus(optimizer, store) else enumerate(_numbered(optimizer))
+    return any(store[str(i)].shape != tuple(v.shape) for i, v in pairs)
 
 
 def _numbered(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable]:
     """Return the variables that a file has under the keys "0", "1" and so on."""
     return getattr(optimizer, "inner_optimizer", optimizer).variables
-
-
-def _count(store: Any) -> int:
-    return sum(map(str.isdigit, store.keys()))
 
 
 def own_layout(

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 
 from keras_clipada._keras import internals, model_link
-from keras_clipada._saving.paths import unnumbered
+from keras_clipada._keras.internals import unnumbered
 from keras_clipada._types import Variable
 
 # For each of the model's weights and, to serve without that model, for each path to
@@ -27,9 +27,9 @@ class RateMultipliers:
     """An optimizer's factors.
 
     Attributes:
-        values: One for each of its variables. Until the build, those of a config.
-        by_id: Those that a file has given to the weights of its model.
-        by_path: Those that a config has given in place of the patterns'.
+        values: A factor for each variable. Until the build, those from a config.
+        by_id: The factors that a file gave to its model's weights.
+        by_path: The factors from a config that override the patterns.
     """
 
     values: Sequence[float] = ()
@@ -40,7 +40,7 @@ class RateMultipliers:
     def resolve(
         self, optimizer: keras.optimizers.Optimizer, variables: Sequence[Variable]
     ) -> None:
-        """Set `values`. A pattern without a match is an error, but a file must open."""
+        """Set `values`. An unmatched pattern is an error, or a warning if loaded."""
         patterns = _patterns(optimizer)
         paths = list(map(internals.path, variables))
         if all(self._given(v) is None for v in variables):

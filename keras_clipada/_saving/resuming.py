@@ -19,7 +19,7 @@ _SCHEDULES = keras.optimizers.schedules
 
 @dataclass
 class _Trial:
-    """`step` is None while the state is being loaded, and then the step that it had."""
+    """A state that is loaded for now. `step` is its count, or None while loading."""
 
     unbuilt: Unbuilt
     written: Settings
@@ -28,7 +28,7 @@ class _Trial:
 
 
 class Resuming:
-    """The trial of one optimizer, from the load until its model first trains.
+    """Keeps or undoes one optimizer's loaded state, until its model first trains.
 
     Attributes:
         first_settings: The settings with which the run began, if they are known.
@@ -128,8 +128,7 @@ class Resuming:
         return type(self._optimizer).__name__
 
     def _groups(self) -> list[keras.optimizers.Optimizer]:
-        inner = getattr(self._optimizer, "inner_optimizer", self._optimizer)
-        return internals.groups(inner)
+        return internals.rate_holders(self._optimizer)
 
     def _step(self) -> int:
         return max(map(_step_of, self._groups()), default=0)

@@ -35,16 +35,14 @@ class SavedSettings(NamedTuple):
         return cls(first, changed, has_lora)
 
     def save(self, store: Any) -> None:
-        # Keras' files hold numbers only.
         text = json.dumps(self._asdict(), separators=(",", ":"), default=str)
-        store[SETTINGS_KEY] = np.frombuffer(text.encode(), "uint8")
+        write_note(store, SETTINGS_KEY, text)
 
     @classmethod
     def load(cls, store: Any) -> "SavedSettings | None":
         """Return None for a file from before format 5, or of a Keras optimizer."""
-        if SETTINGS_KEY not in list(store.keys()):
-            return None
-        return cls(**json.loads(np.asarray(store[SETTINGS_KEY]).tobytes()))
+        note = read_note(store, SETTINGS_KEY)
+        return note and cls(**note)
 
     def difference(self, written: Settings) -> str | None:
         """Return the name of a setting whose value the saved run never had."""
@@ -56,17 +54,26 @@ class SavedSettings(NamedTuple):
         return None
 
 
+def write_note(store: Any, key: str, text: str) -> None:
+    store[key] = np.frombuffer(text.encode(), "uint8")  # Keras saves only numbers.
+
+
+def read_note(store: Any, key: str) -> Any:
+    """Return the JSON value under `key`, or None if the file has none."""
+    has_note = key in list(store.keys())
+    return json.loads(np.asarray(store[key]).tobytes()) if has_note else None
+
+
 def settings_of(
     optimizer: keras.optimizers.Optimizer, arguments: Mapping[str, Any]
 ) -> Settings:
-    """Describe our optimizer. `get_config` would fail for some schedules."""
+    """Return the optimizer's settings. `get_config` would fail for some schedules."""
     own = {
         name: value
         for name, value in arguments.items()
         if name not in _FREE or isinstance(value, keras.Variable)
     }
-    groups = internals.groups(getattr(optimizer, "inner_optimizer", optimizer))
-    return [_plain(own), *(_plain(_keras_settings(group)) for group in groups)]
+    return [_plain(own), *map(_keras_settings, internals.rate_holders(optimizer))]
 
 
 def _keras_settings(group: keras.optimizers.Optimizer) -> dict[str, Any]:
@@ -76,7 +83,7 @@ def _keras_settings(group: keras.optimizers.Optimizer) -> dict[str, Any]:
         if not (name.startswith("_") or name in _FREE or isinstance(value, list | dict))
     }
     rate = internals.given_rate(group)
-    return {"class": type(group).__name__, "learning_rate": rate} | attributes
+    return _plain({"class": type(group).__name__, "learning_rate": rate} | attributes)
 
 
 def _plain(value: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import keras
 
-from keras_clipada._saving.paths import unnumbered
+from keras_clipada._keras.internals import unnumbered
 
 _Flat: TypeAlias = dict[str, Any]
 _WEIGHTS = ("trainable_variables", "non_trainable_variables")
@@ -90,7 +90,7 @@ def _role(path: str, starts: dict[str, str]) -> str:
 
 
 def _by_number(path: str) -> tuple[int, str]:
-    """Put two optimizers of one class in the order in which they were made."""
+    """Return a key that sorts numbered paths in the order of their numbers."""
     return len(path), path
 
 

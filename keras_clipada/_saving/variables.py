@@ -81,7 +81,7 @@ class ClipperState:
         return [ops.read(variable) for variable in self._kept]
 
     def store(self, values: Sequence[Tensor], only_if: Condition = True) -> None:
-        """There are no `values` while an assigned level is in force."""
+        """Store the next state. `values` is empty under an assigned level."""
         if values:
             lists.assign_if(only_if, zip(self._kept, values, strict=True))
 
@@ -206,7 +206,7 @@ class AverageMasters:
         return list(self._by_id.values())
 
     def add_to(self, optimizer: keras.optimizers.Optimizer) -> None:
-        for group in internals.groups(getattr(optimizer, "inner_optimizer", optimizer)):
+        for group in internals.rate_holders(optimizer):
             for average in internals.averages(group):
                 if average is not None and dtype_of(average) in HALF_PRECISION:
                     self._by_id[id(average)] = internals.add_wide(optimizer, average)

@@ -54,9 +54,9 @@ class OwnAccumulation(Accumulation):
 class InnerAccumulation(Accumulation):
     """Leaves all batches of a window but the last to an inner optimizer.
 
-    It adds them up as it always does, so it can be wrapped in the middle of a window.
-    At the last, the mean is taken out and its count goes back to the window's start.
-    If the update is skipped, that is where it stays.
+    That optimizer adds them up as usual, so it can be wrapped in mid-window. At the
+    last batch we take out the mean, and set its count back to the window's start. If
+    the update is skipped, the count stays there.
     """
 
     inner: Inner
@@ -97,8 +97,8 @@ def _hand_on(
 ) -> None:
     """Call `update` with None for each variable that had no gradient in the window.
 
-    If it has none in the `last` batch, only its mean can tell. A compiled step learns
-    that too late to pass None, and gives the update a condition for each.
+    A variable with none in the `last` batch had one earlier if its mean is not 0. A
+    compiled step cannot turn that into None, so it passes the condition to `update`.
     """
     unsure = {
         i: ops.any(mean != 0)
@@ -118,6 +118,6 @@ def _hand_on(
 
 
 def _present(means: Gradients, last: Gradients, also: Container[int] = ()) -> Gradients:
-    """Return the means with a gradient in the `last` batch or a position in `also`."""
+    """Keep the means that have a gradient in `last`, or a position in `also`."""
     pairs = enumerate(zip(last, means, strict=True))
     return [None if g is None and i not in also else mean for i, (g, mean) in pairs]

@@ -32,7 +32,7 @@ def average_weights(
 def advance(
     optimizer: keras.optimizers.Optimizer, masters: AverageMasters, values: list[Tensor]
 ) -> None:
-    """Do what Keras does, in at least float32. Half precision would stall."""
+    """Move the averages towards `values`, in float32: half precision would stall."""
     has_begun = iterations(optimizer) != 0
     for x, average in zip(values, internals.averages(optimizer), strict=True):
         if average is None:

@@ -14,7 +14,7 @@ _LOW_NORM = 16.0
 # After this many drops in a row, the gradients may well have grown that much.
 _LONG_RUN = 24
 # At this scale, only an entry of 7e10 overflows.
-_SPENT = 2.0**-20
+_USELESS_SCALE = 2.0**-20
 _SMALLEST = 2.0**-100
 
 
@@ -28,11 +28,11 @@ class Before(NamedTuple):
 
 @dataclass(frozen=True)
 class LossScale:
-    """The wrapper halves its scale at each batch whose gradient is not finite.
+    """Keeps NaN in the data from taking a `LossScaleOptimizer`'s scale to 0.
 
-    That finds the scale at which float16 does not overflow, and those drops are not
-    skips. But NaN in the data would take the scale to 0. So where it is low enough
-    already, it is held and the drop is a skip. Where it has sunk too far, it is raised.
+    The wrapper drops a non-finite batch and halves its scale, to find one at which
+    float16 does not overflow. If the scale was low enough already, we undo the halving
+    and count the drop as a skipped update. A scale that has sunk too far is raised.
     """
 
     wrapper: LossScaleOptimizer
@@ -53,7 +53,7 @@ class LossScale:
     def after(self, before: Before) -> None:
         self.runner.on_each_device(self._settle, before)
 
-    def excuse(self, before: Before, is_batch_bad: Tensor) -> None:
+    def hold_for_bad_batch(self, before: Before, is_batch_bad: Tensor) -> None:
         """Count a drop and hold the scale, if the loss shows the batch to be bad."""
         is_at_fault = self._was_dropped(before) & is_batch_bad
         self.statistics.skips.count_drop(is_at_fault, before.skip_run)
@@ -62,16 +62,16 @@ class LossScale:
 
     def _settle(self, before: Before) -> None:
         was_dropped = self._was_dropped(before)
-        # That of the last update. It is 0 before the first, and after an underflow.
+        # The last update's norm. It is 0 before the first, and after an underflow.
         norm = ops.read(self.statistics.counters.grad_norm)
         if ops.peek(was_dropped) is not False:
             is_low = (norm > 0) & (before.scale * norm <= _LOW_NORM)
             self._hold(before, was_dropped & is_low)
-            is_counted = is_low | (before.scale <= _SPENT)
+            is_counted = is_low | (before.scale <= _USELESS_SCALE)
             self.statistics.skips.note_drop(was_dropped, is_counted)
 
         scale = ops.read(self.wrapper.dynamic_scale)
-        may_have_sunk = ((norm > 0) & (scale < 1)) | (scale <= _SPENT)
+        may_have_sunk = ((norm > 0) & (scale < 1)) | (scale <= _USELESS_SCALE)
         may_have_sunk |= abs(before.skip_run) >= _LONG_RUN
         was_applied = ops.read(self.statistics.counters.updates) > before.updates
         safe = _LOW_NORM / ops.maximum(norm, _LOW_NORM / self.wrapper.initial_scale)
@@ -79,7 +79,7 @@ class LossScale:
         ops.assign(self.wrapper.dynamic_scale, ops.maximum(scale, least))
 
     def _hold(self, before: Before, is_wanted: Tensor) -> None:
-        """Undo the wrapper's halving, unless the run is long."""
+        """Undo the wrapper's halving, unless many batches in a row were dropped."""
         is_held = is_wanted & (abs(before.skip_run) < _LONG_RUN)
         old = [
             (self.wrapper.dynamic_scale, before.scale),

@@ -19,21 +19,12 @@ from keras_clipada._saving.variables import AverageMasters
 from keras_clipada._step import averages, step_lengths
 from keras_clipada._step.parts import Update, Updater
 from keras_clipada._step.rate_cap import Capping, RateCap, with_capping
-from keras_clipada._step.step_lengths import Lengths
+from keras_clipada._step.step_lengths import SCALE_FREE, Lengths, friction
 from keras_clipada._types import Gradients, Operand, StepScalars, Tensor, Variable
 
 # These are linear in a row's entries, or square them, and write by adding. So a row's
 # sum with zeros in its repeats gives the dense result, at the cost of those rows alone.
 _TAKE_ROWS = (keras.optimizers.SGD, keras.optimizers.Adagrad)
-# These take about the same steps when all gradients are multiplied by one number.
-_SCALE_FREE = tuple(
-    getattr(keras.optimizers, name)
-    for name in (
-        *("Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "Lamb", "Lion"),
-        *("Muon", "Nadam", "RMSprop", "ScheduleFreeAdamW"),
-    )
-    if hasattr(keras.optimizers, name)
-)
 
 
 @dataclass(frozen=True)
@@ -88,7 +79,7 @@ class Inner:
         only_if: Mapping[int, Tensor] | None = None,
         shares: Sequence[Operand] = (),
     ) -> None:
-        """Hand on `times` the unscaled `gradients`, as a training loop would.
+        """Call the optimizer with `times * gradients`, under any loss scale.
 
         Any `shares` are each variable's factor on the rate.
         """
@@ -136,7 +127,7 @@ class Inner:
 class InnerUpdater(Updater):
     """Calls the optimizer's whole `apply`: its rate, decay, EMA and constraints.
 
-    `updates` counts those that it has taken through the wrapper.
+    `updates` counts the updates that it has made inside `Clipped`.
     """
 
     inner: Inner
@@ -158,12 +149,14 @@ class InnerUpdater(Updater):
 
     def traits(self, scalars: StepScalars) -> RuleTraits:
         inner = self.inner
-        if all(isinstance(group, _SCALE_FREE) for group in inner.groups):
+        if all(isinstance(group, SCALE_FREE) for group in inner.groups):
             through_wrapper = ops.read(self.updates) * inner.steps
             is_trained = ops.read(inner.batch_count()) > through_wrapper
             return RuleTraits(ceiling=1.0, is_trained=is_trained)
         if sgds := [g for g in inner.groups if isinstance(g, keras.optimizers.SGD)]:
-            return RuleTraits(sgd_step=SgdStep(_top_rate(sgds), inner.variables))
+            rates = [ops.as_gradient(sgd.learning_rate) / friction(sgd) for sgd in sgds]
+            top_rate = reduce(ops.maximum, rates)
+            return RuleTraits(sgd_step=SgdStep(top_rate, inner.variables))
         return RuleTraits()
 
     def prepare(
@@ -209,11 +202,3 @@ class InnerUpdater(Updater):
         if capping:
             shares = list(map(capping.share_of(), range(len(clipped))))
         inner.apply(clipped, inner.steps, measured.only_if, shares)
-
-
-def _top_rate(sgds: list[keras.optimizers.SGD]) -> Tensor:
-    """Return how far a gradient of norm 1 can move the weights, with its momentum."""
-    rates = [
-        ops.as_gradient(sgd.learning_rate) / max(1 - sgd.momentum, 1e-3) for sgd in sgds
-    ]
-    return reduce(ops.maximum, rates)

@@ -15,8 +15,8 @@ class Outcome(NamedTuple):
     """What becomes of an update. Exactly one of these holds.
 
     Attributes:
-        is_spike: It is finite, and is skipped for its size.
-        is_nonfinite: It is skipped for a NaN, an infinity or an overflow.
+        is_spike: The gradient is finite, and is skipped for its size.
+        is_nonfinite: The update is skipped for a NaN, an infinity or an overflow.
     """
 
     is_applied: Condition
@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 
 
 class SkipRule(NamedTuple):
-    """A square above `largest_square` would overflow its slot, so is not finite."""
+    """When to skip. A square above `largest_square` counts as not finite."""
 
     skip_nonfinite: bool
     skip_above: float | None
@@ -37,7 +37,7 @@ class SkipRule(NamedTuple):
     def outcome(
         self, measured: GradientNorms, plan: Plan, square: Tensor | None
     ) -> Outcome:
-        """`square` is a bound on those that the update would store."""
+        """Decide, given a bound on the squares that the update would store."""
         if not self.skip_nonfinite and self.skip_above is None:
             return Outcome(is_applied=True)
         is_finite = can_store = measured.is_finite
@@ -46,7 +46,7 @@ class SkipRule(NamedTuple):
         if self.skip_above is None:
             return Outcome(is_applied=can_store, is_nonfinite=~can_store)
 
-        usual = plan.usual_norm()
+        usual = plan.usual_norm() if plan.usual_norm else plan.level
         # A level that follows the norms gives 0 until it has seen a few.
         is_over = (usual > 0) & (measured.whole.value > self.skip_above * usual)
         is_applied = can_store & ~is_over if self.skip_nonfinite else ~is_over

@@ -1,4 +1,4 @@
-"""Three counters that say two things each, since no variable can be added to files.
+"""Three counters that each hold two facts, since a new variable would break files.
 
 skip_run    The updates in a row that were skipped. Below 0, the batches in a row
             that a `LossScaleOptimizer` dropped, and that are not yet skips.
@@ -20,7 +20,7 @@ _RUNS, _STAMPS = 2**12, 2**18
 
 
 class SkipRun(NamedTuple):
-    """The batches in a row that changed nothing. At most one of these is not 0."""
+    """The last batches in a row that made no update. One of the counts is 0."""
 
     skipped: int
     uncounted: int
@@ -44,7 +44,7 @@ class Skips(NamedTuple):
     def note_drop(self, was_dropped: Tensor, is_counted: Tensor) -> None:
         """Note the last batch, if a `LossScaleOptimizer` dropped it.
 
-        One that is counted brings in the uncounted drops that led up to it.
+        If `is_counted`, it and the uncounted drops just before it become skips.
         """
         run, is_counted = ops.read(self.counters.skip_run), was_dropped & is_counted
         waiting = ops.maximum(-run, 0) + 1
@@ -55,7 +55,7 @@ class Skips(NamedTuple):
         )
 
     def count_drop(self, is_at_fault: Tensor, packed_run_before: Tensor) -> None:
-        """Count the batch just dropped, if it was itself at fault and is uncounted."""
+        """Count an uncounted drop as a skip, if the batch itself was at fault."""
         run = ops.read(self.counters.skip_run)
         is_new = is_at_fault & (run < 0)
         self._write(
@@ -79,10 +79,11 @@ class Skips(NamedTuple):
         ops.assign(kept.skip_note, stamp * _RUNS + longest)
 
 
-def unpack_note(note: int, batches: int) -> tuple[int, int, int]:
-    """Return the longest run, the stamp, and the recent batch that the stamp marks."""
+def unpack_note(note: int, batches: int) -> dict[str, int]:
+    """Return the fields of a `Snapshot` that are packed in `skip_note`."""
     stamp, longest = divmod(note, _RUNS)
-    return longest, stamp, batches - (batches - (stamp - 1)) % _STAMPS
+    step = batches - (batches - (stamp - 1)) % _STAMPS
+    return {"longest_skip_run": longest, "skip_stamp": stamp, "stamped_step": step}
 
 
 def is_new_peak(counters: Counters, norm: Tensor) -> Tensor:
@@ -91,5 +92,5 @@ def is_new_peak(counters: Counters, norm: Tensor) -> Tensor:
 
 
 def taken_peak(peak_norm: Tensor) -> Tensor:
-    """Return the value that lets the next norm replace this one."""
+    """Return `peak_norm` marked as read, so that the next norm replaces it."""
     return -abs(peak_norm)

@@ -46,7 +46,7 @@ class Updater(Protocol):
     def prepare(
         self, measured: GradientNorms, scaling: Scaling, scalars: StepScalars
     ) -> Update:
-        """Work out what can be known beforehand, and write nothing."""
+        """Return the actions that would move the weights. Write nothing yet."""
 
     def end_batch(self) -> None:
         """Do what follows every batch, whether or not the weights were updated."""

@@ -43,8 +43,8 @@ _BOOST_PACE, _MOST_EVIDENCE, _NEUTRAL_EVIDENCE = 0.3, 3.0, 0.5
 _GROWTH_SHARE = 0.3
 
 
-class Sides(NamedTuple):
-    """What a variable's shape says of its cap.
+class ShapeFactors(NamedTuple):
+    """The parts of each variable's cap that depend only on its shape.
 
     Attributes:
         least_size: The usual size of a new kernel. It stands in for a smaller one.
@@ -55,7 +55,7 @@ class Sides(NamedTuple):
     cap_per_size: np.ndarray
 
     @classmethod
-    def of(cls, fans: Sequence[tuple[int, int]], constant: float) -> "Sides":
+    def of(cls, fans: Sequence[tuple[int, int]], constant: float) -> "ShapeFactors":
         bounded = np.maximum(np.reshape(fans, (-1, 2)), _SMALLEST_FAN)
         return cls(bounded[:, 0] ** -0.5, constant / np.sqrt(bounded.min(axis=1)))
 
@@ -69,7 +69,7 @@ class Capping(NamedTuple):
     boost: Variable
 
     def share_of(self) -> Callable[[int], Operand]:
-        """Return a lookup by a variable's position. Call this in the move's branch."""
+        """Return a lookup of shares. Call this in the branch that moves weights."""
         # A check reads the weights. XLA would copy them all, unless they move later.
         return lists.operands(ops.once_written(self.boost, self.shares, None))
 
@@ -128,12 +128,12 @@ class RateCap:
         return squares / self._vector([max(count, 1) for count in self._counts])
 
     def current_sizes(self) -> Tensor:
-        """Return the size of the weights at the last check, however they came by it."""
+        """Return each variable's root mean square, as sampled at the last check."""
         sizes = self._sizes(ops.read(self.state.sample))
-        return ops.maximum(sizes, self._vector(self._sides.least_size))
+        return ops.maximum(sizes, self._vector(self._shape_factors.least_size))
 
     def _smoothed(self, lengths: Operand, t: Tensor) -> Tensor:
-        """Cutting every step to one length would ignore how large a gradient is."""
+        """Return the running mean of the squared lengths, with this step's."""
         if not isinstance(lengths, float):
             lengths = ops.minimum(lengths, _LONGEST)
         before = ops.read(self.state.square_length)
@@ -169,13 +169,13 @@ class RateCap:
         ops.assign(state.log_norm, usual)
 
     def _usual_log_norm(self, log_norm: Tensor) -> Tensor:
-        """Return the mean over all checks, with this one."""
+        """Return the mean `log_norm` of all checks, including this one."""
         state, before = self.state, ops.read(self.state.log_norm)
         checks = ops.cast(ops.read(state.updates) // _CHECK_EVERY + 1, state.dtype)
         return before + (log_norm - before) / checks
 
     def _base(self, size: Tensor) -> Tensor:
-        least_size, cap_per_size = map(self._vector, self._sides)
+        least_size, cap_per_size = map(self._vector, self._shape_factors)
         return ops.maximum(size, least_size) * cap_per_size
 
     def _sizes(self, sample: Tensor) -> Tensor:
@@ -186,8 +186,8 @@ class RateCap:
         return ops.cast(numbers, self.state.dtype)
 
     @cached_property
-    def _sides(self) -> Sides:
-        return Sides.of(self.fans(), self.constant)
+    def _shape_factors(self) -> ShapeFactors:
+        return ShapeFactors.of(self.fans(), self.constant)
 
     @cached_property
     def _sample(self) -> Sample:

@@ -53,15 +53,21 @@ class Rule:
 
     @property
     def forget(self) -> float:
-        """1 - decay, which float32 holds far more exactly than the decay."""
+        """The share of S that a step forgets: 1 - decay, more exact in float32."""
         return 0.0 if self.beta_2 is None else 1 - self.beta_2
+
+    @property
+    def steps_like_adam(self) -> bool:
+        """Whether each entry is divided by its own recent size, and by nothing else."""
+        has_own_s = self.accumulator_mode in ("coordinate", "factored")
+        is_plain = self.eta == 1 and self.b0 == 0 and not self.delayed
+        return self.beta_2 is not None and has_own_s and is_plain
 
     @property
     def is_adam(self) -> bool:
         """Whether this is plain Adam, for which backends have kernels of their own."""
         has_slots = self.beta_1 > 0 and self.accumulator_mode == "coordinate"
-        is_plain = self.eta == 1 and self.b0 == 0 and not self.delayed
-        return self.beta_2 is not None and has_slots and is_plain
+        return self.steps_like_adam and has_slots
 
     def coefficients(
         self, done: Tensor, learning_rate: Tensor, gain: Tensor | None
@@ -120,9 +126,9 @@ class Rule:
         return _LONGEST_ADAM_STEP * ops.sqrt(self.forget / weight) / now.correction
 
     def _epsilon(self, gain: Tensor | None) -> Operand:
-        """Shrink epsilon with the gradient, or it would stop the smaller variables.
+        """Scale epsilon by `gain`, or it would stop variables with small gradients.
 
-        Not beside a b0: it would gain nothing, and a delayed step needs it as a bound.
+        With a b0 it stays: that would gain nothing, and it bounds a delayed step.
         """
         if gain is None or self.b0 or not self.epsilon:
             return self.epsilon

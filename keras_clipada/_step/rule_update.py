@@ -35,7 +35,7 @@ class Shared:
 class RuleUpdate:
     """Works out what is shared, moves each variable, and then stores a shared S.
 
-    Storing it last is what delays a shared b. `done` gives the number of updates that
+    A shared b is delayed by storing S last. `done` gives the number of updates that
     are in the slots.
     """
 

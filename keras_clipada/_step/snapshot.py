@@ -13,7 +13,14 @@ from keras_clipada._types import Tensor, Variable
 
 # A count travels as two digits in this base, each of which float32 holds exactly.
 _BASE = 2**16
-_COUNTS, _NUMBERS = 7, 4
+# The counters in a reading, in its order. The vectors are optional.
+_COUNTS = (
+    *("batches", "updates", "clipped_steps", "skipped_steps"),
+    *("skip_note", "peak_step", "peak_variable"),
+)
+_NUMBERS = ("grad_norm", "level", "norm_sum", "peak_norm")
+_VECTORS = ("capped_share", "variable_norms")
+_PER_PERIOD = ("norm_sum", "peak_norm", "skip_note")
 
 
 class Peak(NamedTuple):
@@ -25,10 +32,10 @@ class Peak(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """The counts are since the optimizer was made.
+    """The statistics at one moment. Counts are since the optimizer was made.
 
     Attributes:
-        norm_sum: Since the period's start, like the next two.
+        norm_sum: Since `start_period`, like the next two.
         longest_skip_run: The most updates in a row that were skipped.
         skip_stamp: Marks the last update skipped for a NaN or an overflow, or is 0.
         stamped_step: The batch that `skip_stamp` marks, if that is a recent one.
@@ -52,77 +59,54 @@ class Snapshot(NamedTuple):
     variable_norms: np.ndarray = np.empty(0, "float32")
 
 
-class SnapshotReader:
+class Snapshots:
     """Reads one optimizer's statistics, in a `fit` of this model or in any other loop.
 
     Attributes:
-        tap: Its reading lets the next norm replace the peak. `fetch` waits for the
-            device, and can come at any later time and in any thread.
+        reader: Takes a reading, which stays on the device, and starts a new peak.
     """
 
     def __init__(self, statistics: Statistics, model: keras.Model | None) -> None:
         self.statistics = statistics
-        self.tap = fit.make_tap(model, _take, self._counters)
-        self._restart = fit.make_tap(model, _start_period, self._counters)
+        self.reader = fit.variable_reader(model, _take, self._counters)
+        self._restart = fit.variable_reader(model, _start_period, self._counters)
 
     def start_period(self) -> Snapshot:
         """Set what counts within a period to 0, and return a snapshot of that."""
         return self.fetch(self._restart.take()[0])
 
-    def fetch(self, taken: Tensor) -> Snapshot:
-        vector, end = ops.fetch(taken), 2 * _COUNTS + _NUMBERS
-        numbers = vector[:end].tolist()
-        peak, norm_sum, grad_norm, level = numbers[-_NUMBERS:]
-        note, batches, updates, clipped, skipped, peak_step, position = [
-            int(numbers[i] * _BASE + numbers[_COUNTS + i]) for i in range(_COUNTS)
-        ]
-        longest_run, stamp, stamped_step = unpack_note(note, batches)
+    def fetch(self, reading: Tensor) -> Snapshot:
+        """Wait for a reading and decode it, at any later time and in any thread."""
+        vector, size = ops.fetch(reading), len(_COUNTS)
+        numbers = vector[: (end := 2 * size + len(_NUMBERS))].tolist()
+        counts = [int(numbers[i] * _BASE + numbers[size + i]) for i in range(size)]
+        found = dict(zip(_COUNTS + _NUMBERS, counts + numbers[2 * size :], strict=True))
+        norm, step, place = map(found.pop, ("peak_norm", "peak_step", "peak_variable"))
+        found |= unpack_note(found.pop("skip_note"), found["batches"])
         # A fixed level is known exactly, and before the first update. One that was
         # assigned is not in force until the step is compiled again.
         config = self.statistics.clip_config
         if not config.assigned and isinstance(config.level, float | None):
-            level = math.inf if config.level is None else config.level
-        has_cap = self.statistics.counters.capped_share is not None
-        return Snapshot(
-            batches=batches,
-            updates=updates,
-            clipped_steps=clipped,
-            skipped_steps=skipped,
-            grad_norm=grad_norm,
-            level=level,
-            norm_sum=norm_sum,
-            longest_skip_run=longest_run,
-            skip_stamp=stamp,
-            stamped_step=stamped_step,
-            peak=Peak(abs(peak), peak_step, position),
-            capped_share=float(vector[end]) if has_cap else None,
-            variable_norms=vector[end + has_cap :],
-        )
+            found["level"] = math.inf if config.level is None else config.level
+        if has_cap := self.statistics.counters.capped_share is not None:
+            found["capped_share"] = float(vector[end])
+        peak = Peak(abs(norm), step, place)
+        return Snapshot(**found, peak=peak, variable_norms=vector[end + has_cap :])
 
-    def _counters(self) -> list[Variable]:
-        kept = self.statistics.counters
-        return [
-            *(
-                kept.peak_norm,
-                kept.norm_sum,
-                kept.skip_note,
-                kept.grad_norm,
-                kept.level,
-            ),
-            *(self.statistics.batch_count, kept.updates, kept.clipped_steps),
-            *(kept.skipped_steps, kept.peak_step, kept.peak_variable),
-            *(v for v in (kept.capped_share, kept.variable_norms) if v is not None),
-        ]
+    def _counters(self) -> dict[str, Variable]:
+        kept = vars(self.statistics.counters) | {"batches": self.statistics.batch_count}
+        names = _COUNTS + _NUMBERS + _VECTORS
+        return {name: kept[name] for name in names if kept[name] is not None}
 
 
-def _take(values: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    peak, norm_sum, note, grad_norm, level, *rest = values
-    counts, vectors = ops.stack([note, *rest[: _COUNTS - 1]]), rest[_COUNTS - 1 :]
+def _take(values: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    counts, numbers = (ops.stack([values[n] for n in x]) for x in (_COUNTS, _NUMBERS))
     digits = [ops.cast(digit, "float32") for digit in (counts // _BASE, counts % _BASE)]
-    numbers = ops.stack([peak, norm_sum, grad_norm, level])
-    return ops.concatenate([*digits, numbers, *vectors]), [taken_peak(peak)]
+    vectors = [values[name] for name in _VECTORS if name in values]
+    reading = ops.concatenate([*digits, numbers, *vectors])
+    return reading, {"peak_norm": taken_peak(values["peak_norm"])}
 
 
-def _start_period(values: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    zeros = list(map(keras.ops.zeros_like, values[:3]))
-    return _take([*zeros, *values[3:]])[0], zeros
+def _start_period(values: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    zeros = {name: keras.ops.zeros_like(values[name]) for name in _PER_PERIOD}
+    return _take(values | zeros)[0], zeros

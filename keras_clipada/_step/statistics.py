@@ -18,8 +18,8 @@ from keras_clipada._types import Tensor, Variable
 _LARGEST = float(np.finfo("float32").max)
 
 
-class Peak(NamedTuple):
-    """Whether a norm is the largest since the last snapshot, with each variable's."""
+class PeakCheck(NamedTuple):
+    """Whether `norm` is the largest since the last snapshot. `parts` make it up."""
 
     is_new: Tensor
     norm: Tensor
@@ -50,14 +50,14 @@ class Statistics:
         if kept.variable_norms is not None:
             ops.assign(kept.variable_norms, _in_float32(measured.each.value))
 
-    def peak(self, outcome: Outcome, measured: GradientNorms) -> Peak:
+    def check_peak(self, outcome: Outcome, measured: GradientNorms) -> PeakCheck:
         """Compare the norm with the largest so far. This writes nothing."""
         norm = _in_float32(measured.whole.value)
         if ops.peek(outcome.is_nonfinite) is not False:
             norm = ops.where(outcome.is_nonfinite, 0.0, norm)
-        return Peak(is_new_peak(self.counters, norm), norm, measured.whole.parts)
+        return PeakCheck(is_new_peak(self.counters, norm), norm, measured.whole.parts)
 
-    def note(self, outcome: Outcome, peak: Peak, plan: Plan) -> None:
+    def note(self, outcome: Outcome, peak: PeakCheck, plan: Plan) -> None:
         """Note the skips and the peak, for any update."""
         kept = self.counters
         lists.assign_if(outcome.is_spike, [(kept.level, plan.level)])

@@ -20,7 +20,7 @@ from keras_clipada._types import Gradients, StepScalars, Tensor, Variable
 
 @dataclass(frozen=True)
 class Step:
-    """What stays the same from batch to batch, whatever updates the weights.
+    """An optimizer's step: the parts that are the same for every batch.
 
     Attributes:
         clipper: The one for the constructor's level. `clip_config` may replace it.
@@ -50,7 +50,7 @@ class Step:
     def _on_device(
         self, parts: StepParts, batch: Gradients, scalars: StepScalars
     ) -> None:
-        """`scalars` is an argument so that a compiled copy reads its new values."""
+        """Take the batch on one device. Compiled code needs `scalars` passed in."""
         update = partial(
             self._update, parts.updater, scalars, self.runner.assumes_no_overflow
         )
@@ -72,13 +72,14 @@ class Step:
 
         # Decide. Nothing is written here, so it can be done twice.
         measured = self._measure(gradients, only_if, assume_no_overflow)
-        clipper = self._clipper_at(scalars.level)
+        assigned = self.clip_config.replacement(scalars.level, self.variables)
+        clipper = assigned or self.clipper
         traits = updater.traits(scalars) if clipper.needs_traits else RuleTraits()
         plan = clipper.plan(measured, state.read(), traits)
         update = updater.prepare(measured, plan.scaling, scalars)
         outcome = self.skip_rule.outcome(measured, plan, update.largest_square)
         # This also caches the norm, which could not leave a branch that cached it.
-        peak = self.statistics.peak(outcome, measured)
+        peak = self.statistics.check_peak(outcome, measured)
 
         assumed = [measured.has_finite_squares, *plan.assumptions]
         for_host = [*outcome.for_host(), *plan.scaling.for_host, *update.for_host]
@@ -88,11 +89,12 @@ class Step:
 
             # Write.
             self.statistics.note(outcome, peak, plan)
-            remember = partial(self._remember, measured, plan)
-            self.runner.when(outcome.is_applied, *update.actions, remember)
+            record = partial(self._record_applied, measured, plan)
+            self.runner.when(outcome.is_applied, *update.actions, record)
             if ops.peek(outcome.is_spike) is not False:
                 # Unless the level sees the norm, a lasting rise is skipped for ever.
-                state.store(plan.state_after_spike(), only_if=outcome.is_spike)
+                after = plan.state_after_spike
+                state.store(after() if after else plan.next_state, outcome.is_spike)
 
     def _measure(
         self,
@@ -106,13 +108,10 @@ class Step:
         shrink = None if assume_no_overflow else shrink_factor(count, dtype)
         return GradientNorms(gradients, dtype, self.overwritten, units, shrink, only_if)
 
-    def _remember(self, measured: GradientNorms, plan: Plan) -> None:
-        """In a branch, these cost a small model on JAX less than selecting would."""
+    def _record_applied(self, measured: GradientNorms, plan: Plan) -> None:
+        """Store the clipper's state and the statistics of an applied update."""
         self.clipper_state.store(plan.next_state)
         self.statistics.add_applied(measured, plan)
-
-    def _clipper_at(self, level: Tensor | None) -> Clipper:
-        return self.clip_config.replacement(level, self.variables) or self.clipper
 
     def _compile_key(self, updater: Updater) -> Hashable:
         return self.clip_config.assigned, updater.compile_key()

@@ -3,6 +3,7 @@
 A length is the root mean square of the step's entries, if the gradients agree.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import keras
@@ -13,18 +14,18 @@ from keras_clipada._types import Operand, Tensor
 
 _KERAS = keras.optimizers
 # These divide each entry by its own recent size, so their steps are about their rate.
-_LIKE_ADAM = tuple(
-    getattr(_KERAS, name)
-    for name in ("Adam", "Adamax", "Lion", "Muon", "Nadam", "ScheduleFreeAdamW")
-    if hasattr(_KERAS, name)
-)
+_NAMES = "Adam", "Adamax", "Lion", "Muon", "Nadam", "ScheduleFreeAdamW"
+_LIKE_ADAM = tuple(getattr(_KERAS, name) for name in _NAMES if hasattr(_KERAS, name))
 # Their steps are the rate times the size of the weights.
 _RELATIVE = (_KERAS.Adafactor, _KERAS.Lamb)
-KNOWN_KERAS = (*_LIKE_ADAM, *_RELATIVE, _KERAS.Adagrad, _KERAS.RMSprop, _KERAS.SGD)
+_ADAPTIVE = (*_LIKE_ADAM, *_RELATIVE, _KERAS.Adagrad, _KERAS.RMSprop)
+KNOWN_KERAS = (*_ADAPTIVE, _KERAS.SGD)
+# These take about the same steps when all gradients are multiplied by one number.
+SCALE_FREE = (*_ADAPTIVE, _KERAS.Adadelta)
 
 # Optimizers that hold a rate, each with the length of every variable's step at that
 # rate. It is 0 for a variable that another one updates.
-FixedLengths: TypeAlias = list[tuple[keras.optimizers.Optimizer, list[float]]]
+FixedLengths: TypeAlias = list[tuple[keras.optimizers.Optimizer, Sequence[float]]]
 
 
 class Lengths(NamedTuple):
@@ -34,19 +35,15 @@ class Lengths(NamedTuple):
     mean_s: Tensor | None = None
 
 
-def fixed_length(rule: Rule | keras.optimizers.Optimizer) -> float | None:
+def fixed_length(optimizer: keras.optimizers.Optimizer) -> float | None:
     """Return the length if it depends on neither the gradients nor the weights."""
-    if isinstance(rule, Rule):
-        is_own_s = rule.accumulator_mode in ("coordinate", "factored")
-        is_plain = rule.eta == 1 and rule.b0 == 0 and not rule.delayed
-        return 1.0 if rule.beta_2 is not None and is_own_s and is_plain else None
-    if isinstance(rule, _KERAS.RMSprop):
-        return _with_momentum(rule)
-    return 1.0 if isinstance(rule, _LIKE_ADAM) else None
+    if isinstance(optimizer, _KERAS.RMSprop):
+        return 1 / friction(optimizer)
+    return 1.0 if isinstance(optimizer, _LIKE_ADAM) else None
 
 
 def with_slots(rule: Rule, now: Coefficients, squares: Tensor, s: Tensor) -> Lengths:
-    """Follow one entry whose gradient has the mean `squares`, and whose S is `s`."""
+    """Return the step of a typical entry, with the squared gradient `squares`."""
     after = s + rule.accumulator_change(s, squares, now)
     divisor = rule.divisor(s if rule.delayed else after, now)
     size = ops.sqrt(squares) * (now.correction * now.bias_m)
@@ -67,10 +64,11 @@ def of_keras(
     if isinstance(optimizer, _RELATIVE):
         return sizes
     if isinstance(optimizer, _KERAS.SGD):
-        return ops.sqrt(squares) * _with_momentum(optimizer)
+        return ops.sqrt(squares) * (1 / friction(optimizer))
     floor = optimizer.initial_accumulator_value + optimizer.epsilon
     return ops.sqrt(squares / (s + floor))
 
 
-def _with_momentum(optimizer: keras.optimizers.Optimizer) -> float:
-    return 1 / max(1 - optimizer.momentum, 1e-3)
+def friction(optimizer: keras.optimizers.Optimizer) -> float:
+    """Return 1 - momentum. Its inverse is how much momentum lengthens a step."""
+    return max(1 - optimizer.momentum, 1e-3)

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import keras
@@ -14,7 +14,7 @@ from keras_clipada._backends.protocols.runner import Action, Runner
 from keras_clipada._clipping.norms import GradientNorms
 from keras_clipada._clipping.rule_traits import RuleTraits, SgdStep
 from keras_clipada._clipping.scaling import Scaling
-from keras_clipada._keras import internals
+from keras_clipada._keras.internals import is_decayed
 from keras_clipada._saving.variables import AverageMasters, FactorSlots
 from keras_clipada._step import step_lengths
 from keras_clipada._step.accumulators import Margins, margins_before_clipping
@@ -46,23 +46,30 @@ class RuleUpdater(Updater):
     Attributes:
         multipliers: Each variable's factor on the rate.
         clips: Whether there is a level.
-        sparse: The positions of variables whose other rows a step leaves as they are.
         is_overridden: Whether `update_step` is a subclass's own.
     """
 
     optimizer: keras.optimizers.Optimizer
     rule_update: RuleUpdate
     average_masters: AverageMasters
-    decay: Decay
     multipliers: Sequence[float]
     runner: Runner
     clips: bool
-    sparse: Container[int]
     is_overridden: bool
     cap: RateCap | None
 
+    @cached_property
+    def decay(self) -> Decay:
+        optimizer, variables = self.optimizer, self.rule_update.weights.variables
+        moves = decay_moves(optimizer)
+        strength = 0.0 if moves else optimizer.weight_decay or 0.0
+        if not (moves or strength):
+            return Decay(strength, (False,) * len(variables))
+        return Decay(strength, tuple(is_decayed(optimizer, v) for v in variables))
+
     def keeps_rows(self) -> Container[int]:
-        return self.sparse
+        is_dense = self.is_overridden or self.optimizer.gradient_accumulation_steps
+        return () if is_dense else self.rule_update.row_wise
 
     def compile_key(self) -> Hashable:
         optimizer = self.optimizer
@@ -110,8 +117,8 @@ class RuleUpdater(Updater):
         rate: Tensor,
     ) -> Capping:
         rule, now = self.rule_update.rule, shared.now
-        if fixed := step_lengths.fixed_length(rule):
-            lengths = Lengths(fixed)
+        if rule.steps_like_adam:
+            lengths = Lengths(1.0)
         elif rule.accumulator_mode in ("coordinate", "factored"):
             squares, s = cap.mean_squares(scaling.squares), ops.read(cap.state.mean_s)
             lengths = step_lengths.with_slots(rule, now, squares, s)
@@ -178,7 +185,7 @@ class RuleUpdater(Updater):
 
 
 class FusedUpdater(RuleUpdater):
-    """Does the same in the backend's kernel, for any update that the kernel takes."""
+    """Updates all variables in the backend's fused kernel, where that can."""
 
     def _moves(self, prepared: _Prepared) -> list[Action]:
         return [partial(self._move_all, prepared)]
@@ -209,42 +216,6 @@ class FusedUpdater(RuleUpdater):
         )
         if not (ops.fused_kernel and ops.fused_kernel(update)):
             self._move(prepared, range(len(slots)))
-
-
-def choose_updater(
-    optimizer: keras.optimizers.Optimizer,
-    rule_update: RuleUpdate,
-    runner: Runner,
-    *,
-    average_masters: AverageMasters,
-    multipliers: Sequence[float],
-    clips: bool,
-    is_overridden: bool,
-    cap: RateCap | None,
-) -> Updater:
-    """Return the fastest updater that does what the optimizer's `update_step` does."""
-    moves = decay_moves(optimizer)
-    strength = 0.0 if moves else optimizer.weight_decay or 0.0
-    applies = tuple(
-        bool(moves or strength) and internals.is_decayed(optimizer, variable)
-        for variable in rule_update.weights.variables
-    )
-    is_dense = is_overridden or optimizer.gradient_accumulation_steps
-    sparse = () if is_dense else rule_update.row_wise
-    decay = Decay(strength, applies)
-    cls = RuleUpdater if is_overridden or ops.fused_kernel is None else FusedUpdater
-    return cls(
-        optimizer,
-        rule_update,
-        average_masters,
-        decay,
-        multipliers,
-        runner,
-        clips,
-        sparse,
-        is_overridden,
-        cap,
-    )
 
 
 def decay_moves(optimizer: keras.optimizers.Optimizer) -> bool:

@@ -27,7 +27,7 @@ class Decay(NamedTuple):
 
 @dataclass(frozen=True)
 class Weights:
-    """A half-precision variable moves through its float32 copy, so steps add up."""
+    """The model's variables. One in half precision is updated through a copy."""
 
     variables: list[Variable]
     state: RuleState
@@ -52,7 +52,7 @@ class Weights:
 
 
 def read_through(variable: Variable, master: Variable | None, dtype: str) -> Tensor:
-    """Return a variable's value, as exactly as any float32 copy of it has that."""
+    """Return a variable's value, from its float32 `master` where that is current."""
     x = ops.cast(ops.read(variable), dtype)
     if master is None:
         return x

@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_clipada._backends import models, ops, rows
 from keras_clipada._backends.protocols.models import map_batch
-from keras_clipada._keras import internals, model_internals, spying
+from keras_clipada._keras import internals, model_internals, patching
 from keras_clipada._types import Tensor
 from keras_clipada.diagnostics._minibatches import Source
 
@@ -118,7 +118,7 @@ def _state_kept(model: keras.Model) -> Iterator[None]:
         # Rows come in any order and number here, so none has a state to start from.
         for layer in model_internals.layers(model):
             if isinstance(layer, keras.layers.RNN) and layer.built:
-                stack.enter_context(spying.replaced(layer, "stateful", False))
+                stack.enter_context(patching.replaced(layer, stateful=False))
         for variable, value in zip(variables, before, strict=True):
             stack.callback(variable.assign, value)
         yield

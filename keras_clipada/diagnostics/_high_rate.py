@@ -1,6 +1,6 @@
 """Warns of a rate that is far above the cap, for an optimizer that has no cap.
 
-It takes the cap of new weights, and reads none: a high rate soon inflates them.
+The cap is that of new weights. The real ones are not read: a high rate inflates them.
 """
 
 import math
@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from keras_clipada._keras import internals
-from keras_clipada._step.rate_cap import AUTO, Sides
+from keras_clipada._step.rate_cap import AUTO, ShapeFactors
 from keras_clipada.optimizers.base import ClipadaOptimizer, fans_of, fixed_lengths_of
 
 _FAR_ABOVE = 10
@@ -19,7 +19,7 @@ _POINTS_OF_A_SCHEDULE = 33
 
 
 def warn_of_high_rate(optimizer: ClipadaOptimizer, first: int, last: int) -> bool:
-    """Look at the rates from one batch to another, and return whether it warned."""
+    """Warn of a high rate between two batch numbers, and say whether there was one."""
     for group, lengths in fixed_lengths_of(optimizer):
         rate = _highest_rate(group, first, last)
         if (times := rate * _length_over_cap(optimizer, lengths)) > _FAR_ABOVE:
@@ -37,10 +37,10 @@ def warn_of_high_rate(optimizer: ClipadaOptimizer, first: int, last: int) -> boo
 
 
 def _length_over_cap(optimizer: ClipadaOptimizer, lengths: Sequence[float]) -> float:
-    """Return the median over all weights, at a rate of 1."""
+    """Return the median over all weights of step length / cap, at a rate of 1."""
     variables = internals.model_variables(optimizer)
-    sides = Sides.of(fans_of(optimizer), AUTO)
-    ratios = lengths / (sides.least_size * sides.cap_per_size)
+    shapes = ShapeFactors.of(fans_of(optimizer), AUTO)
+    ratios = lengths / (shapes.least_size * shapes.cap_per_size)
     order = np.argsort(-ratios)
     counts = np.cumsum([math.prod(variables[i].shape) for i in order])
     return float(ratios[order[np.searchsorted(counts, counts[-1] / 2)]])

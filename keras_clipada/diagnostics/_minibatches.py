@@ -115,7 +115,7 @@ def _as_arrays(y: Any, rows: int) -> Any:
 
 
 class Arrays:
-    """Each batch is drawn afresh, with no row twice. None is drawn again."""
+    """Batches from arrays. No batch has a row twice, and none is drawn twice."""
 
     def __init__(self, data: Batch, batch_size: int, seed: int) -> None:
         self._data = _map(_to_numpy, data._replace(y=_as_arrays(data.y, data.size)))
@@ -166,7 +166,7 @@ class Arrays:
 
 
 class DataSet:
-    """The batches are the data set's own. They end when a pass brings no new one."""
+    """A data set's own batches. Draws end when a pass brings no new batch."""
 
     def __init__(self, data: Any) -> None:
         try:
@@ -191,7 +191,7 @@ class DataSet:
 
     @property
     def batch_size(self) -> int:
-        """The usual size: a short batch can come anywhere. It needs one whole pass."""
+        """The most common size of a batch. Finding it takes one whole pass."""
         sizes = self._sizes or collections.Counter(b.size for b in self.everything())
         return max(sizes, key=lambda size: (sizes[size], size))
 
@@ -202,7 +202,7 @@ class DataSet:
             )
 
     def _check_starts_again(self) -> None:
-        """Some loaders are their own iterator, so only reading can tell."""
+        """Refuse an iterator that works only once. Some loaders restart themselves."""
         next(iter(self._data), None)
         if sum(1 for _ in itertools.islice(self._data, len(self))) < len(self):
             raise ValueError(

@@ -11,9 +11,9 @@ import keras
 import numpy as np
 
 from keras_clipada._backends import rows
-from keras_clipada._keras import model_internals, spying
-from keras_clipada._screening.batches import as_tensors
-from keras_clipada._screening.suspects import suspects
+from keras_clipada._fit.screening.batches import as_tensors
+from keras_clipada._fit.screening.suspects import suspects
+from keras_clipada._keras import model_internals, patching
 from keras_clipada.diagnostics._preprocessing import Preprocessed
 
 _ROWS = 1024
@@ -22,18 +22,18 @@ _FACTOR = 20.0
 
 
 def assign_missing_statistics(model: keras.Model, source: Preprocessed) -> None:
-    """Give each such layer those of its inputs, over a sample of the ordinary rows."""
-    pools = [_Pool(layer) for layer in model_internals.layers(model) if _is_new(layer)]
-    if not pools:
+    """Set each untrained layer's statistics from a sample of the ordinary rows."""
+    moments = list(map(_RunningMoments, filter(_is_new, model_internals.layers(model))))
+    if not moments:
         return
     seen = 0
     for _, batch in source.as_in_fit():
         x, count = as_tensors(batch.take(slice(_ROWS - seen)).as_tensors().x)
         is_ordinary = ~keras.ops.convert_to_numpy(suspects(x, count, _FACTOR).rows)
         with ExitStack() as hooks:
-            for pool in pools:
-                add = pool.adding(is_ordinary)
-                hooks.enter_context(spying.intercepted(pool.layer, "call", add))
+            for each in moments:
+                add = each.adding(is_ordinary)
+                hooks.enter_context(patching.intercepted(each.layer, "call", add))
             model_internals.predict(model, x)
         if (seen := seen + count) >= _ROWS:
             return
@@ -50,8 +50,8 @@ def _is_new(layer: keras.Layer) -> bool:
     )
 
 
-class _Pool:
-    """Keeps a layer's statistics at those of all the rows that it has been given."""
+class _RunningMoments:
+    """Sets a layer's mean and variance to those of all its inputs so far."""
 
     def __init__(self, layer: keras.layers.BatchNormalization) -> None:
         self.layer = layer

@@ -1,7 +1,7 @@
 """What `ClipRows` tells the user."""
 
+from keras_clipada._fit.screening.counts import Counts
 from keras_clipada._keras.model_link import Phase
-from keras_clipada._screening.counts import Counts
 
 # Beyond this share of the rows, what is usual in a batch is itself in doubt.
 _TOO_MANY = 0.1
@@ -61,7 +61,7 @@ def own_function(phase: Phase) -> str:
 
 
 def summary(phase: Phase, counts: Counts) -> str:
-    """Over several epochs, a row counts each time that it is seen."""
+    """Describe the counts. Over several epochs, a row counts once in each."""
     text = f"ClipRows left out {_share(counts.left_out, counts, phase)}"
     if reasons := [
         f"{number:,} {reason}"

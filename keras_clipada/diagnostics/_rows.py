@@ -1,4 +1,4 @@
-"""Each row's own gradient norm and verdict, and a summary that never grows."""
+"""Each row's own gradient norm and verdict, and a summary of bounded size."""
 
 import math
 from collections.abc import Iterator
@@ -9,14 +9,14 @@ import numpy as np
 
 from keras_clipada._backends import models, ops
 from keras_clipada._clipping.norms import SHRINK
-from keras_clipada._keras import internals
-from keras_clipada._screening.batches import as_tensors
-from keras_clipada._screening.events import HISTORY_SIZE, advanced
-from keras_clipada._screening.probe import Probe
-from keras_clipada._screening.verdict import judge
+from keras_clipada._fit.screening import labels
+from keras_clipada._fit.screening.batches import as_tensors
+from keras_clipada._fit.screening.events import HISTORY_SIZE, advanced
+from keras_clipada._fit.screening.probe import Probe
+from keras_clipada._fit.screening.verdict import judge
+from keras_clipada._keras import internals, model_internals
 from keras_clipada._types import Tensor
 from keras_clipada.diagnostics._gradients import lower_scales
-from keras_clipada.diagnostics._labels import has_mark
 from keras_clipada.diagnostics._minibatches import Batch
 from keras_clipada.diagnostics._preprocessing import Preprocessed, preprocessed
 from keras_clipada.diagnostics._text import row_texts
@@ -36,7 +36,7 @@ _HUGE = 1e18
 
 
 class RowNorms(NamedTuple):
-    """A column each. `positions` are those of the variable with most of a norm."""
+    """Arrays by row. `positions` say which variable has most of each row's norm."""
 
     rows: np.ndarray
     norms: np.ndarray
@@ -56,6 +56,7 @@ def row_norms(model: keras.Model, batches: Iterator[Batch]) -> Iterator[RowNorms
     together = 2 ** int(math.log2(max(_MOST_ENTRIES / entries, 1)))
     is_gradient = [not internals.is_overwritten(v) for v in variables]
     row_squares, scales = models.row_squares(model), lower_scales(model)
+    can_mark = any(map(labels.is_sparse, model_internals.compiled_losses(model)))
 
     def table_of(rows: Batch, scale: float = 1.0, factor: float = 1.0) -> np.ndarray:
         """Return each variable's squared norm, and then the loss, for each row."""
@@ -82,7 +83,8 @@ def row_norms(model: keras.Model, batches: Iterator[Batch]) -> Iterator[RowNorms
         squares, losses = table[:, :-1], table[:, -1]
         norms = np.sqrt(squares.sum(axis=1))
         has_bad_loss = np.isnan(losses) | (np.isinf(losses) & (norms < _HUGE))
-        causes = [~np.isfinite(norms), has_mark(model, losses), has_bad_loss]
+        has_bad_label = (losses < labels.STILL_MARKED) & can_mark
+        causes = [~np.isfinite(norms), has_bad_label, has_bad_loss]
         faults = np.select(causes, list(range(1, len(FAULTS))))
         norms[np.isfinite(norms) & (faults > 0)] = math.nan
         rows = first + np.arange(batch.size)
@@ -99,7 +101,7 @@ def screened_rows(
     def examine(given: tuple[Any, Tensor]) -> tuple[Tensor, Tensor]:
         batch, history = given
         failed_batches = ops.cast(0, "int32")
-        verdict = judge(probe, *as_tensors(batch), factor, history, failed_batches)
+        verdict, _ = judge(probe, *as_tensors(batch), factor, history, failed_batches)
         return verdict.weights, advanced(history, verdict.history_change)
 
     compiled, history = models.compiled(model, examine), keras.ops.zeros(HISTORY_SIZE)

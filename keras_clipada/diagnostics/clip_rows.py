@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import partial
 from typing import Any
 
 import keras
@@ -9,12 +10,12 @@ import numpy as np
 
 from keras_clipada import _checks
 from keras_clipada._backends import ops
+from keras_clipada._fit.dispatcher import StepDispatcher
+from keras_clipada._fit.screening.counts import Counts
+from keras_clipada._fit.screening.screen import RowScreen
 from keras_clipada._keras import model_internals, model_link
 from keras_clipada._keras.model_link import Phase
-from keras_clipada._screening.counts import Counts
-from keras_clipada._screening.screen import RowScreen
 from keras_clipada.diagnostics import _row_messages as messages
-from keras_clipada.diagnostics._lending import Lender
 
 
 class ClipRows(model_link.LinkedCallback):
@@ -78,13 +79,13 @@ class ClipRows(model_link.LinkedCallback):
         self._screen("train").reset_counts()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._lend("train")
+        self._screen_next_batch("train")
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._screen("test").forget()
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._lend("test")
+        self._screen_next_batch("test")
 
     def on_test_end(self, logs: Any = None) -> None:
         self._validation = counts = self._screen("test").fetch()
@@ -109,10 +110,10 @@ class ClipRows(model_link.LinkedCallback):
 
     def _screen(self, phase: Phase) -> RowScreen:
         model, factor = self._screened, self.factor if phase == "train" else None
-        return Lender.of(model, phase).part(factor, lambda: RowScreen(model, factor))
+        make = partial(RowScreen, model, factor)
+        return StepDispatcher.of(model, phase).cached(factor, make)
 
-    def _lend(self, phase: Phase) -> None:
-        """Put the screen into the next step, if that is possible."""
+    def _screen_next_batch(self, phase: Phase) -> None:
         if phase in self._unwatched:
             return
         model, screen = self._screened, self._screen(phase)
@@ -122,7 +123,7 @@ class ClipRows(model_link.LinkedCallback):
         if phase == "test" and model_link.has_own_function(model, phase):
             return self._stand_aside(phase, messages.own_function(phase))
         try:
-            Lender.of(model, phase).lend(screen=screen)
+            StepDispatcher.of(model, phase).wrap_next_call(screen=screen)
         except model_link.OwnFunctionError:
             self._stand_aside(phase, messages.own_function(phase))
 
@@ -133,7 +134,7 @@ class ClipRows(model_link.LinkedCallback):
     def _close(
         self, phase: Phase, counts: Counts, logs: dict[str, Any], prefix: str = ""
     ) -> Counts:
-        """End one pass over the data. Return the counts that are the rows' fault."""
+        """End one pass over the data. Return its counts, less the model's faults."""
         self._name_blind_spots(self._screen(phase))
         has_no_rows = counts.rows > 0 and counts.left_out == counts.rows
         if has_no_rows:

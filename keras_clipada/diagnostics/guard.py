@@ -7,11 +7,11 @@ from typing import Any
 import keras
 
 from keras_clipada import _checks
+from keras_clipada._fit.dispatcher import StepDispatcher
+from keras_clipada._fit.undo import Undo
 from keras_clipada._keras import model_internals, model_link, tasks
 from keras_clipada._step.packed_counters import SkipRun
-from keras_clipada.diagnostics._lending import Lender
-from keras_clipada.diagnostics._undo import Undo
-from keras_clipada.optimizers.base import ClipadaOptimizer, statistics_of
+from keras_clipada.optimizers.base import ClipadaOptimizer, loss_scale_of, statistics_of
 
 
 class NonFiniteGuard(model_link.LinkedCallback):
@@ -60,7 +60,8 @@ class NonFiniteGuard(model_link.LinkedCallback):
         _undo(model).kept.assign(0)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        Lender.of(self._guarded, "train").lend(watcher=_undo(self._guarded))
+        model = self._guarded
+        StepDispatcher.of(model, "train").wrap_next_call(undo=_undo(model))
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._batches_to_check -= self._guarded.steps_per_execution
@@ -107,11 +108,16 @@ class NonFiniteGuard(model_link.LinkedCallback):
 
 
 def _undo(model: keras.Model) -> Undo:
-    return Lender.of(model, "train").part(Undo, lambda: Undo(model, _optimizers(model)))
+    def make() -> Undo:
+        ours = _optimizers(model)
+        runs = [statistics_of(each).counters.skip_run for each in ours]
+        return Undo(model, ours, runs, list(filter(None, map(loss_scale_of, ours))))
+
+    return StepDispatcher.of(model, "train").cached(Undo, make)
 
 
 def _keep_backup(callback: keras.callbacks.BackupAndRestore) -> None:
-    """It takes any end of `fit` for a success. Have it miss this one."""
+    """Skip the callback's next `on_train_end`, which would delete the backup."""
     callback.on_train_end = lambda logs=None: delattr(callback, "on_train_end")
 
 
@@ -120,7 +126,7 @@ def _skip_runs(model: keras.Model) -> list[SkipRun]:
 
 
 def _optimizers(model: keras.Model) -> list[ClipadaOptimizer]:
-    """Return those of ours that the model holds: a GAN has two."""
+    """Return the model's optimizers from this package. A GAN has two."""
     held = model_internals.optimizers(model)
     ours = [o for o in held if isinstance(o, ClipadaOptimizer) and o.skip_nonfinite]
     if ours:

@@ -8,15 +8,15 @@ import numpy as np
 
 from keras_clipada import _checks
 from keras_clipada._clipping.levels import MovingLevel
+from keras_clipada._fit.dispatcher import StepDispatcher
 from keras_clipada._keras import internals, model_link, tasks
-from keras_clipada._step.snapshot import SnapshotReader
+from keras_clipada._step.snapshot import Snapshots
 from keras_clipada._step.statistics import Statistics
 from keras_clipada._types import Tensor
 from keras_clipada.diagnostics import plots
-from keras_clipada.diagnostics._backlog import Backlog
 from keras_clipada.diagnostics._high_rate import warn_of_high_rate
-from keras_clipada.diagnostics._ledger import Ledger, Numbers
-from keras_clipada.diagnostics._lending import Lender
+from keras_clipada.diagnostics._job_queue import JobQueue
+from keras_clipada.diagnostics._snapshot_history import Numbers, SnapshotHistory
 from keras_clipada.diagnostics._trace import LocalSpike, local_spikes
 from keras_clipada.optimizers.base import ClipadaOptimizer, find_ours, statistics_of
 
@@ -31,7 +31,7 @@ class Spike(NamedTuple):
 
 class _Source(NamedTuple):
     optimizer: ClipadaOptimizer
-    reader: SnapshotReader
+    snapshots: Snapshots
 
 
 class ClipMonitor(model_link.LinkedCallback):
@@ -87,8 +87,8 @@ class ClipMonitor(model_link.LinkedCallback):
         self._prefix = prefix
         self._monitored: keras.Model | None = None
         self._source: _Source | None = None
-        self._ledger, self._backlog = Ledger(), Backlog[Numbers]()
-        self._is_unread = False
+        self._history, self._jobs = SnapshotHistory(), JobQueue[Numbers]()
+        self._are_logs_unread = False
         self._level_label = ""
         self._has_looked_ahead = self._has_warned_of_rate = False
 
@@ -158,7 +158,7 @@ class ClipMonitor(model_link.LinkedCallback):
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
-        self._backlog.catch_up()
+        self._jobs.catch_up()
         # On JAX, each reading of `self.model` would copy the state into its variables.
         self._monitored, self._source = self.model, None
 
@@ -166,26 +166,28 @@ class ClipMonitor(model_link.LinkedCallback):
         self._has_looked_ahead = self._has_warned_of_rate = False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        ledger, source = self._caught_up(), self._find_source()
-        ledger.start_epoch(source.reader.start_period())
-        self._backlog = Backlog()
-        self._is_unread = bool(self._others) and not self._are_batch_logs_read()
-        self._level_label = _level_label(source.reader.statistics)
+        history, source = self._caught_up(), self._find_source()
+        history.start_epoch(source.snapshots.start_period())
+        self._jobs = JobQueue()
+        self._are_logs_unread = bool(self._others) and not self._are_batch_logs_read()
+        self._level_label = _level_label(source.snapshots.statistics)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if not self._has_looked_ahead:
             self._check_rate()
         if getattr(self._monitored, "train_function", None):
-            tap = (self._source or self._find_source()).reader.tap
-            receive = partial(self._postpone, batch)
-            Lender.of(self._monitored, "train").follow(tap, self, receive)
+            reader = (self._source or self._find_source()).snapshots.reader
+            dispatcher = StepDispatcher.of(self._monitored, "train")
+            dispatcher.read_after_next_call(
+                reader, self, partial(self._postpone, batch)
+            )
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._is_unread and self._backlog.has_had_jobs:
-            self._backlog.pass_over(batch)
+        if self._are_logs_unread and self._jobs.has_had_jobs:
+            self._jobs.run_soon(batch)
         else:
-            # A loop of the user's leaves nothing in the backlog.
-            self._log(self._backlog.result(batch) or self._numbers_now(), logs)
+            # A loop of the user's leaves nothing in the queue.
+            self._log(self._jobs.result(batch) or self._numbers_now(), logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._log(self._numbers_now(), logs)
@@ -200,7 +202,7 @@ class ClipMonitor(model_link.LinkedCallback):
         params = {} if self._has_looked_ahead else self.params or {}
         self._has_looked_ahead = True
         if optimizer.rate_cap is None and not self._has_warned_of_rate:
-            now = self._ledger.batches
+            now = self._history.batches
             last = now + (params.get("steps") or 0) * (params.get("epochs") or 1)
             self._has_warned_of_rate = warn_of_high_rate(optimizer, now, last)
 
@@ -208,10 +210,12 @@ class ClipMonitor(model_link.LinkedCallback):
         model = self._monitored
         optimizer = self._chosen or _unwrapped(getattr(model, "optimizer", None), model)
         if self._source is None or self._source.optimizer is not optimizer:
-            make = partial(SnapshotReader, statistics_of(optimizer), model)
+            make = partial(Snapshots, statistics_of(optimizer), model)
             if getattr(model, "train_function", None):
                 # A step that was compiled with a reader serves every later `fit`.
-                make = partial(Lender.of(model, "train").part, optimizer, make)
+                make = partial(
+                    StepDispatcher.of(model, "train").cached, optimizer, make
+                )
             self._source = _Source(optimizer, make())
         return self._source
 
@@ -225,19 +229,19 @@ class ClipMonitor(model_link.LinkedCallback):
         return any(getattr(hook, "__func__", None) is not own for hook, own in hooks)
 
     def _postpone(self, batch: int, reading: Tensor) -> None:
-        self._backlog.add(batch, partial(self._numbers, reading))
+        self._jobs.add(batch, partial(self._numbers, reading))
 
-    def _caught_up(self) -> Ledger:
-        self._backlog.catch_up()
-        return self._ledger
+    def _caught_up(self) -> SnapshotHistory:
+        self._jobs.catch_up()
+        return self._history
 
     def _numbers(self, reading: Tensor) -> Numbers:
-        optimizer, reader = self._source or self._find_source()
-        return self._ledger.add(reader.fetch(reading), optimizer)
+        optimizer, snapshots = self._source or self._find_source()
+        return self._history.add(snapshots.fetch(reading), optimizer)
 
     def _numbers_now(self) -> Numbers:
-        self._backlog.catch_up()
-        return self._numbers(self._find_source().reader.tap.take()[0])
+        self._jobs.catch_up()
+        return self._numbers(self._find_source().snapshots.reader.take()[0])
 
     def _log(self, numbers: Numbers, logs: dict[str, Any] | None) -> None:
         if logs is not None:

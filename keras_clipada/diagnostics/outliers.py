@@ -10,10 +10,10 @@ import keras
 import numpy as np
 
 from keras_clipada import _checks
-from keras_clipada._keras import internals
+from keras_clipada._fit.screening import labels
+from keras_clipada._keras import internals, model_calls
 from keras_clipada.diagnostics import plots
 from keras_clipada.diagnostics._gradients import check_model, measuring
-from keras_clipada.diagnostics._labels import marking_bad_labels
 from keras_clipada.diagnostics._minibatches import DataSet, minibatches
 from keras_clipada.diagnostics._normalization import assign_missing_statistics
 from keras_clipada.diagnostics._preprocessing import Preprocessed
@@ -42,7 +42,7 @@ class OutlierReport:
             of a random sample of so many.
         non_finite: The number of rows that have a reason, listed or not.
         left_out: With `clip_rows`, the positions of all rows that it would leave out.
-        clipped: And of those whose loss it would clip. Without it, both are None.
+        clipped: The rows whose loss it would clip. Without it, both are None.
     """
 
     rows: np.ndarray
@@ -190,7 +190,7 @@ def gradient_outliers(
     progress = keras.utils.Progbar(len(source), verbose=int(verbose), unit_name="batch")
     with measuring(model, source):
         assign_missing_statistics(model, source)
-        with marking_bad_labels(model):
+        with model_calls.losses_through(model, labels.marking):
             for norms in row_norms(model, raw.everything()):
                 tally.add(norms)
                 progress.add(1)

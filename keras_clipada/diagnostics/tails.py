@@ -110,10 +110,8 @@ def tail_metrics(values: Any) -> TailMetrics:
             f"`values` must be finite. Received: values[{first}]={x[first]}"
         )
     x = np.sort(x)
-    (mild, mild_interval), (extreme, extreme_interval) = (
-        _rho(x, _MILD),
-        _rho(x, _EXTREME),
-    )
+    mild, mild_interval = _rho(x, _MILD)
+    extreme, extreme_interval = _rho(x, _EXTREME)
     return TailMetrics(mild, extreme, mild_interval, extreme_interval, len(x))
 
 
@@ -132,8 +130,5 @@ def _rho(x: np.ndarray, reach: float) -> tuple[float, tuple[float, float]]:
     lower = np.where(counts > 0, rng.beta(np.maximum(counts, 1), n - counts + 1), 0)
     upper = rng.beta(counts + 1, np.maximum(n - counts, 1))
     normal = _normal_share(reach)
-    interval = np.quantile(lower, 0.025) / normal, np.quantile(upper, 0.975) / normal
-    return float(outliers(0.25, 0.75) / n / normal), (
-        float(interval[0]),
-        float(interval[1]),
-    )
+    low, high = np.quantile(lower, 0.025) / normal, np.quantile(upper, 0.975) / normal
+    return float(outliers(0.25, 0.75) / n / normal), (float(low), float(high))

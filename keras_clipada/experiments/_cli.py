@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -50,14 +51,16 @@ def _command(
     parser = commands.add_parser(
         name, help=summary, description=summary, allow_abbrev=False
     )
-    parser.add_argument(
-        "--out",
-        type=Path,
-        default=Path("out"),
-        metavar="DIR",
-        help=f"gets {output} (default: %(default)s)",
-    )
+    _flag(parser, "--out", f"gets {output}", Path, Path("out"), metavar="DIR")
     return parser
+
+
+def _flag(
+    parser: Any, name: str, text: str, type: Any, default: Any = None, **options: Any
+) -> None:
+    """Add a flag that takes a value. Its help ends with any default."""
+    text += "" if default is None else " (default: %(default)s)"
+    parser.add_argument(name, type=type, default=default, help=text.strip(), **options)
 
 
 def _integer(low: int, high: int = 2**31 - 1) -> Callable[[str], int]:
@@ -90,9 +93,8 @@ def _add_small_experiments(commands: Any) -> None:
 
     summary = "Redraw the paper's Figures 1, 4, 5 and 6."
     parser = _command(commands, "quadratic", summary, "the figures")
-    add = parser.add_argument
-    add("--steps", type=_integer(1), default=10_000, help="(default: %(default)s)")
-    add("--runs", type=_integer(1), default=100, help="seeds (default: %(default)s)")
+    _flag(parser, "--steps", "", _integer(1), 10_000)
+    _flag(parser, "--runs", "seeds", _integer(1), 100)
     parser.set_defaults(run=lambda a: _quadratic.quadratic(a.out, a.steps, a.runs))
 
     summary = "Plot the paper's Theorems 4 and 5."
@@ -104,9 +106,8 @@ def _add_plot(commands: Any) -> None:
     summary = "Compare finished runs of finetune."
     parser = _command(commands, "plot", summary, "one figure a task")
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
-    parser.add_argument(
-        "--optimizer", nargs="+", metavar="NAME", help="show only these (default: all)"
-    )
+    text = "show only these (default: all)"
+    _flag(parser, "--optimizer", text, str, nargs="+", metavar="NAME")
     parser.set_defaults(run=lambda a: _plot.plot(a.folders, a.out, a.optimizer))
 
 
@@ -130,104 +131,61 @@ _OPTIMIZER_FLAGS: dict[str, dict[str, Any]] = {
 }
 
 
-def _add_run_flags(add: Callable[..., Any]) -> None:
+def _add_run_flags(parser: argparse.ArgumentParser) -> None:
+    add, flag = parser.add_argument, partial(_flag, parser)
     add("task", **_any_case(_settings.TASKS))
     add("--seeds", nargs="+", type=_integer(0), default=[0], help="(default: 0)")
-    add(
-        "--data-dir",
-        type=Path,
-        metavar="DIR",
-        help="GLUE as TSV or Parquet (default: download nyu-mll/glue)",
-    )
-    add(
-        "--preset",
-        default="hf://albert/albert-base-v2",
-        help="a keras-hub ALBERT preset or folder (default: %(default)s)",
-    )
-    add(
-        "--batch-size",
-        type=_integer(1, 2**14),
-        help="(default: 16 for cola, 8 for rte)",
-    )
-    add("--epochs", type=_integer(1, 100), help="(default: 1)")
-    add("--warmup-ratio", type=float, default=0.1, help="(default: %(default)s)")
-    add(
-        "--max-length",
-        type=_integer(8),
-        default=128,
-        help="rows are cut to this many tokens (default: %(default)s)",
-    )
-    add(
-        "--random-batches",
-        action="store_true",
-        help="mix rows of all lengths in a batch, as the paper does; slower",
-    )
+    text = "GLUE as TSV or Parquet (default: download nyu-mll/glue)"
+    flag("--data-dir", text, Path, metavar="DIR")
+    text = "a keras-hub ALBERT preset or folder"
+    flag("--preset", text, str, "hf://albert/albert-base-v2")
+    flag("--batch-size", "(default: 16 for cola, 8 for rte)", _integer(1, 2**14))
+    flag("--epochs", "(default: 1)", _integer(1, 100))
+    flag("--warmup-ratio", "", float, 0.1)
+    flag("--max-length", "rows are cut to this many tokens", _integer(8), 128)
+    text = "mix rows of all lengths in a batch, as the paper does; slower"
+    add("--random-batches", action="store_true", help=text)
 
 
 def _add_finetune(commands: Any) -> None:
     summary = "Fine-tune ALBERT on a GLUE task."
     output = "one file a run; finished runs are not redone"
     parser = _command(commands, "finetune", summary, output)
-    add = parser.add_argument
-    _add_run_flags(add)
-    add(
-        "--recipe",
-        default="paper",
-        help="best changes the defaults to ClipAdamW with an automatic level, 4 epochs "
-        "and batches of 16 (default: %(default)s)",
-        **_any_case(list(_settings.RECIPES)),
+    flag = partial(_flag, parser)
+    _add_run_flags(parser)
+    text = (
+        "best changes the defaults to ClipAdamW with an automatic level, 4 epochs and "
+        "batches of 16"
     )
-    add(
-        "--optimizer",
-        nargs="+",
-        metavar="NAME",
-        help="one or more of: %(choices)s (default: ClipAdam)",
-        **_any_case(_settings.OPTIMIZERS),
+    flag("--recipe", text, default="paper", **_any_case(list(_settings.RECIPES)))
+    text = "one or more of: %(choices)s (default: ClipAdam)"
+    names = _any_case(_settings.OPTIMIZERS)
+    flag("--optimizer", text, nargs="+", metavar="NAME", **names)
+    flag("--validate-every", "", _integer(1), 150, metavar="STEPS")
+    text = (
+        "score this share of the training rows, and train on the rest: for choosing "
+        "settings without the validation rows"
     )
-    add(
-        "--validate-every",
-        type=_integer(1),
-        default=150,
-        metavar="STEPS",
-        help="(default: %(default)s)",
-    )
-    add(
-        "--hold-out",
-        type=float,
-        metavar="SHARE",
-        help="score this share of the training rows, and train on the rest: for "
-        "choosing settings without the validation rows",
-    )
-    add(
-        "--save-model",
-        action="store_true",
-        help="also write each run's model, as a keras-hub preset that takes raw text",
-    )
+    flag("--hold-out", text, float, metavar="SHARE")
+    text = "also write each run's model, as a keras-hub preset that takes raw text"
+    parser.add_argument("--save-model", action="store_true", help=text)
     group = parser.add_argument_group(
         "optimizer arguments", "The defaults are the recipe's for the task."
     )
     for name, options in _OPTIMIZER_FLAGS.items():
-        flag = "--" + name.replace("_", "-")
-        group.add_argument(flag, default=argparse.SUPPRESS, **options)
+        spelled = "--" + name.replace("_", "-")
+        group.add_argument(spelled, default=argparse.SUPPRESS, **options)
     parser.set_defaults(run=_run_finetune)
 
 
 def _add_noise(commands: Any) -> None:
     summary = "Measure the gradient noise along an Adam run."
     parser = _command(commands, "noise", summary, "a folder noise/")
-    _add_run_flags(parser.add_argument)
-    parser.add_argument(
-        "--samples",
-        type=_integer(FEWEST_VALUES, 10**6),
-        default=1000,
-        help="batches at each point (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--points",
-        type=_integer(2, 10),
-        default=4,
-        help="evenly spaced, from the start to the end (default: %(default)s)",
-    )
+    _add_run_flags(parser)
+    samples = _integer(FEWEST_VALUES, 10**6)
+    _flag(parser, "--samples", "batches at each point", samples, 1000)
+    text = "evenly spaced, from the start to the end"
+    _flag(parser, "--points", text, _integer(2, 10), 4)
     parser.set_defaults(run=_run_noise, recipe="paper", validate_every=0)
 
 

@@ -40,16 +40,13 @@ class ClipArgument(Argument):
         return getattr(optimizer._clip_config, self._name.removeprefix("clip_"))
 
 
-class KerasClipping:
+class KerasClipping(Argument):
     """`clipnorm`, `global_clipnorm` or `clipvalue`, as a view of the `ClipConfig`."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._form = name
-
     def __get__(self, optimizer: Any, owner: type) -> Any:
-        return self if optimizer is None else optimizer._clip_config.read(self._form)
+        return self if optimizer is None else optimizer._clip_config.read(self._name)
 
     def __set__(self, optimizer: Any, value: Any) -> None:
         # Keras' constructor writes None before there is a `ClipConfig`.
         if hasattr(optimizer, "_clip_config"):
-            optimizer._clip_config.assign(self._form, value)
+            optimizer._clip_config.assign(self._name, value)

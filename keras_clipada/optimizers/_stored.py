@@ -15,12 +15,7 @@ from keras_clipada._keras import (
     tasks,
 )
 from keras_clipada._saving import state_tree
-from keras_clipada._saving.layout import (
-    Layout,
-    has_other_count,
-    needs_build,
-    variable_count,
-)
+from keras_clipada._saving.layout import Layout, surplus, variable_count
 from keras_clipada._saving.resuming import Resuming
 from keras_clipada._saving.settings import SavedSettings, Settings, settings_of
 from keras_clipada._saving.variables import AverageMasters
@@ -55,10 +50,10 @@ class StoredOptimizer(model_link.LinkedOptimizer):
 
         An optimizer that is not built keeps only the state of the same, unfinished run.
         """
-        self._prepare_to_load(lambda _: needs_build(self, store))
+        self._prepare_to_load(lambda _: surplus(self, store) > 0)
         with internals.without(self, self._lacking(variable_count(store))):
             is_loaded = self._layout().load(store, self, super().load_own_variables)
-            is_other = self.built and has_other_count(self, store)
+            is_other = self.built and surplus(self, store)
         saved = SavedSettings.load(store)
         if (model := self._own_model()) is not None:
             lora.keep_learning(model)
@@ -104,11 +99,11 @@ class StoredOptimizer(model_link.LinkedOptimizer):
         load(tree)
         self._resuming.after_loading(state_tree.optimizer_count(tree) > 0, None)
 
-    def _prepare_to_load(self, has_slots: Callable[[Any], bool]) -> None:
-        """Build if the file has more than the model's optimizer, which is passed."""
+    def _prepare_to_load(self, needs_build: Callable[[Any], bool]) -> None:
+        """Build the model's optimizer if `needs_build(model.optimizer)` says to."""
         if (model := self._own_model()) is not None:
             self._resuming.before_loading(model)
-            if has_slots(model.optimizer):
+            if needs_build(model.optimizer):
                 model_internals.build_optimizer(model)
 
     def _fits(self, wrapper: loss_scale.LossScaleOptimizer, count: int) -> bool:

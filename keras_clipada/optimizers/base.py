@@ -10,12 +10,8 @@ from keras_clipada._backends import lists, make_runner, ops
 from keras_clipada._clipping.clip_config import KERAS_CLIPPING, ClipConfig
 from keras_clipada._clipping.clippers import make_clipper
 from keras_clipada._clipping.units import Units
-from keras_clipada._keras import (
-    internals,
-    kernels,
-    loss_scale,
-    model_link,
-)
+from keras_clipada._fit.layer_state import with_finite_state
+from keras_clipada._keras import internals, kernels, loss_scale, model_link
 from keras_clipada._keras.wrapper import WrappingOptimizer
 from keras_clipada._saving.config import (
     DECAY_KEY,
@@ -28,7 +24,6 @@ from keras_clipada._saving.multipliers import RateMultipliers
 from keras_clipada._saving.variables import CapState, ClipperState, Counters
 from keras_clipada._step import rate_cap
 from keras_clipada._step.dropped_batches import LossScale
-from keras_clipada._step.layer_state import with_finite_state
 from keras_clipada._step.outcome import SkipRule, largest_square
 from keras_clipada._step.parts import StepParts
 from keras_clipada._step.rate_cap import RateCap
@@ -208,7 +203,7 @@ class ClipadaOptimizer(StoredOptimizer):
             return
         super().finalize_variable_values(var_list)
         if any(member.use_ema for member in internals.with_nested(self)):
-            ops.unshare(var_list)
+            self._runner.unshare(var_list)
         skipped, steps = (
             int(keras.ops.convert_to_numpy(x))
             for x in (self.skipped_steps, self.iterations)
@@ -293,7 +288,7 @@ def fans_of(optimizer: ClipadaOptimizer) -> list[tuple[int, int]]:
 
 
 def fixed_lengths_of(optimizer: ClipadaOptimizer) -> FixedLengths:
-    """Return an entry for each rate whose steps are about as long as itself."""
+    """Return the step lengths of each rate holder that steps like Adam."""
     return optimizer._fixed_lengths()
 
 
@@ -303,5 +298,5 @@ def statistics_of(optimizer: ClipadaOptimizer) -> Statistics:
 
 
 def loss_scale_of(optimizer: ClipadaOptimizer) -> LossScale | None:
-    """Return that of the last `LossScaleOptimizer` that was put around it."""
+    """Return the `LossScale` of the last `LossScaleOptimizer` around the optimizer."""
     return optimizer._loss_scale

@@ -79,7 +79,7 @@ class Clipped(ClipadaOptimizer, WrappingOptimizer):
         self.inner_optimizer = inner_optimizer
         if inner_optimizer.built:
             self.build(internals.model_variables(inner_optimizer))
-            self._count_on_from_inner()
+            self._copy_inner_count()
 
     def build(self, variables: Sequence[Any]) -> None:
         """Create the state for `variables`, unless the inner optimizer has its own."""

@@ -80,7 +80,7 @@ def _with_weights(layers: Any) -> list[list[keras.Layer]]:
 
 
 def _trained_paths(layer: keras.Layer) -> list[str]:
-    """A frozen layer has no `trainable_weights`, yet LoRA's adapters in it do train."""
+    """Return the paths that train, including LoRA's adapters in a frozen layer."""
     return [variable.path for variable in layer.weights if variable.trainable]
 
 

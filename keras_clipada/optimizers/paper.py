@@ -13,8 +13,8 @@ from keras_clipada._step.accumulation import OwnAccumulation
 from keras_clipada._step.parts import Accumulation, StepParts
 from keras_clipada._step.rule import Rule
 from keras_clipada._step.rule_update import RuleUpdate
-from keras_clipada._step.step_lengths import FixedLengths, fixed_length
-from keras_clipada._step.updaters import choose_updater, decay_moves
+from keras_clipada._step.step_lengths import FixedLengths
+from keras_clipada._step.updaters import FusedUpdater, RuleUpdater, decay_moves
 from keras_clipada._step.weights import Weights
 from keras_clipada._types import StepScalars, Tensor
 from keras_clipada.optimizers._arguments import Variant, check_arguments
@@ -70,10 +70,7 @@ class PaperOptimizer(ClipadaOptimizer, HookedOptimizer):
         return own_layout(self, self._clip_config)
 
     def _fixed_lengths(self) -> FixedLengths:
-        length = fixed_length(self._rule)
-        return (
-            [(self, [length * k for k in self._multipliers.values])] if length else []
-        )
+        return [(self, self._multipliers.values)] if self._rule.steps_like_adam else []
 
     def _updates_in_slots(self) -> Tensor:
         # As in Keras, setting `iterations` back starts the bias correction again.
@@ -83,14 +80,16 @@ class PaperOptimizer(ClipadaOptimizer, HookedOptimizer):
 
     def _step_parts(self) -> StepParts:
         method = getattr(self.update_step, "__func__", None)
-        updater = choose_updater(
+        is_overridden = method is not PaperOptimizer.update_step
+        cls = FusedUpdater if ops.fused_kernel and not is_overridden else RuleUpdater
+        updater = cls(
             self,
             self._rule_update,
+            self._average_masters,
+            self._multipliers.values,
             self._runner,
-            average_masters=self._average_masters,
-            multipliers=self._multipliers.values,
             clips=self._clip_config.level is not None,
-            is_overridden=method is not PaperOptimizer.update_step,
+            is_overridden=is_overridden,
             cap=self._cap,
         )
         scalars = StepScalars(

@@ -21,7 +21,7 @@ def compute_if(condition: Tensor, compute: Callable[[], Any], otherwise: Any) ->
 
 
 def choose(condition: Tensor, compute: Callable[[], Any], otherwise: Any) -> Any:
-    """`compute` is under `jit`, so that one trace of it serves both forms."""
+    """Do as `compute_if`, for a traced condition and a `compute` under `jit`."""
     select = partial(_select, condition, compute, otherwise)
     branch = partial(jax.lax.cond, condition, compute, lambda: otherwise)
     return jax.lax.platform_dependent(cuda=select, rocm=select, default=branch)

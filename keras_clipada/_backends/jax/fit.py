@@ -9,153 +9,115 @@ import jax
 import keras
 
 from keras_clipada._backends.jax import ops
-from keras_clipada._backends.jax.taps import JaxTap
-from keras_clipada._backends.protocols.fit import Screen, StateCopies, Step, Watcher
-from keras_clipada._keras import model_internals, model_link, spying
+from keras_clipada._backends.jax.reader import JaxReader
+from keras_clipada._backends.protocols import fit
+from keras_clipada._keras import global_state, model_internals, model_link, patching
 from keras_clipada._types import Tensor, Variable
 
 
-class _Copies(StateCopies):
-    """Under `jit`, XLA removes the work on a variable that stays as it is."""
+class _State(keras.StatelessScope):
+    """Lets wrappers read and write the state of `fit` through its variables.
 
-    def take(self, variables: Sequence[Variable]) -> list[Tensor]:
-        return [v.value for v in variables]
-
-    def is_written(self, variable: Variable, copy: Tensor) -> bool:
-        return variable.value is not copy
-
-
-state_copies = _Copies
-make_tap = JaxTap
-
-
-class _Holding(keras.StatelessScope):
-    """Gives variables their values in a state. A user's step may add more to that."""
+    The state has a list for each of `groups`. A user's step may add entries to a list.
+    """
 
     def __init__(self, groups: Sequence[Sequence[Variable]], state: Any) -> None:
         super().__init__()
-        self._parts = list(zip(groups, state, strict=True))
+        self._groups = groups
+        self.set(state)
+
+    def set(self, state: Any) -> None:
+        self._parts = list(zip(self._groups, state, strict=True))
         for variables, values in self._parts:
             for pair in zip(variables, values, strict=False):
                 self.add_update(pair)
 
-    def state(self) -> tuple[list[Tensor], ...]:
+    def get(self) -> tuple[list[Tensor], ...]:
         return tuple(
             [*map(self.get_current_value, variables[: len(x)]), *x[len(variables) :]]
             for variables, x in self._parts
         )
 
-
-def plain(model: keras.Model, phase: model_link.Phase) -> Step:
-    return Step(phase, getattr(model, f"{phase}_step"))
-
-
-def watched(model: keras.Model, watcher: Watcher, step: Step) -> Step:
-    own = watcher.own_variables()
-
-    def run(joined: Any, batch: Any) -> Any:
-        groups = (*_groups(model, step), own)
-        with _Holding(groups, _split(joined, len(own))) as scope:
-            before = watcher.before()
-            watcher.prepare()
-        *state, values = scope.state()
-        logs, state = step.run(tuple(state), batch)
-        with _Holding(groups, (*state, values)) as scope:
-            verdict = watcher.votes(before)
-            watcher.restore(before, verdict)
-            return watcher.logs(logs, before, verdict), _join(*scope.state())
-
-    return Step(step.phase, run, (*step.own, *own))
+    def advance(self, keras_step: Callable[..., Any], batch: Any) -> Any:
+        """Run Keras' step, outside this scope and without the wrappers' variables."""
+        *state, own = self.get()
+        self.__exit__()
+        try:
+            logs, state = keras_step(tuple(state), batch)
+        finally:
+            self.__enter__()
+        self.set((*state, own))
+        return logs
 
 
-def screened(model: keras.Model, screen: Screen, step: Step) -> Step:
-    own = screen.own_variables()
+class _Step(fit.ModelStep):
+    def function(self) -> model_link.StepFunction:
+        """Carry the wrappers' own variables at the end of the metrics' variables."""
+        model, own = self._model, self._own
+        attributes = model_internals.with_more_metrics(model, own)
+        compiled = model_link.function_for(model, self._phase, self._pure, **attributes)
 
-    def run(joined: Any, batch: Any) -> Any:
-        groups = (*_groups(model, step), own)
-        *state, values = _split(joined, len(own))
-        with _Holding(groups, (*state, values)):
-            # Under `jit`, the batch has the rows of all devices.
-            finding, total = screen.examine(batch)
-        decision = screen.decide(total)
+        def with_own(state: Any, batches: Any) -> Any:
+            logs, joined = compiled(_join(*state, [v.value for v in own]), batches)
+            *state, values = _split(joined, len(own))
+            for variable, value in zip(own, values, strict=True):
+                variable.assign(value)
+            return logs, tuple(state)
 
-        def take() -> Any:
-            with screen.cleaned(finding, decision) as rows:
-                logs, after = step.run(tuple(state), rows)
-            return logs, tuple(map(list, after))
+        return with_own if own else compiled
 
-        logs, after = _only_if(model, decision.is_usable, take, tuple(state))
-        with _Holding(groups, (*after, values)) as scope:
-            screen.record(total)
-            return screen.logs(logs, decision), _join(*scope.state())
-
-    return Step(step.phase, run, (*step.own, *own))
-
-
-def function(model: keras.Model, step: Step) -> model_link.StepFunction:
-    """The step's own variables travel at the end of the metrics' variables."""
-    own = list(step.own)
-    attributes = model_internals.with_more_metrics(model, own)
-    compiled = model_link.function_for(model, step.phase, step.run, **attributes)
-
-    def with_own(state: Any, batches: Any) -> Any:
-        logs, joined = compiled(_join(*state, [v.value for v in own]), batches)
-        *state, values = _split(joined, len(own))
-        for variable, value in zip(own, values, strict=True):
-            variable.assign(value)
-        return logs, tuple(state)
-
-    return with_own if own else compiled
-
-
-def _groups(model: keras.Model, step: Step) -> list[Sequence[Variable]]:
-    """Return the variables of each part of the state that `step` takes."""
-    optimizer = [model.optimizer.variables if model.optimizer else []]
-    return [
-        model.trainable_variables,
-        model.non_trainable_variables,
-        *(optimizer if step.phase == "train" else []),
-        model.metrics_variables,
-    ]
-
-
-def _only_if(
-    model: keras.Model, condition: Any, take: Callable[[], Any], state: Any
-) -> Any:
-    """Return the logs and the state of `take`, or else the state as it was.
-
-    In a branch, a CPU's convolutions take ten times as long. So only the optimizer gets
-    one, in which it can update in place, and the rest of the state is selected.
-    """
-    if ops.is_concrete(condition):
-        return take() if condition else (None, state)
-    given = set(map(id, jax.tree.leaves(state)))
-    chosen: dict[int, Tensor] = {}
-
-    def apply_if(
-        apply: Any, /, optimizer_variables: Any, grads: Any, trainable_variables: Any
+    def run_if(
+        self, condition: Any, batch: Any, setup: fit.Setup, *tensors: Any
     ) -> Any:
-        update = partial(apply, optimizer_variables, grads, trainable_variables)
-        before = list(trainable_variables), list(optimizer_variables)
-        # A step of the user's may give the optimizer other weights than those it got.
-        if not given.issuperset(map(id, jax.tree.leaves(before))):
-            return update()
-        result = ops.compute_if(condition, update, before)
-        chosen.update((id(x), x) for x in jax.tree.leaves(result))
-        return result
+        """Give only the optimizer a branch, in which it can update in place.
 
-    def select(new: Tensor, old: Tensor) -> Tensor:
-        return (
-            new if new is old or id(new) in chosen else ops.where(condition, new, old)
-        )
+        In a branch, a CPU's convolutions take ten times as long. So the model always
+        runs, and the old or the new value is selected for the rest of the state.
+        """
+        if ops.is_concrete(condition):
+            return self._run_in(setup, *tensors) if condition else None
+        state, optimizer = global_state.get_stateless_scope(), self._model.optimizer
+        before = state.get()
+        given = set(map(id, jax.tree.leaves(before)))
+        chosen: dict[int, Tensor] = {}
 
-    with (
-        spying.intercepted(model.optimizer, "stateless_apply", apply_if)
-        if model.optimizer
-        else nullcontext()
-    ):
-        logs, after = take()
-    return logs, jax.tree.map(select, after, state)
+        def apply_if(
+            apply: Any,
+            /,
+            optimizer_variables: Any,
+            grads: Any,
+            trainable_variables: Any,
+        ) -> Any:
+            update = partial(apply, optimizer_variables, grads, trainable_variables)
+            old = list(trainable_variables), list(optimizer_variables)
+            # A step of the user's may give the optimizer other weights than it got.
+            if not given.issuperset(map(id, jax.tree.leaves(old))):
+                return update()
+            result = ops.compute_if(condition, update, old)
+            chosen.update((id(x), x) for x in jax.tree.leaves(result))
+            return result
+
+        def select(new: Tensor, old: Tensor) -> Tensor:
+            is_settled = new is old or id(new) in chosen
+            return new if is_settled else ops.where(condition, new, old)
+
+        branching = patching.intercepted(optimizer, "stateless_apply", apply_if)
+        with branching if optimizer else nullcontext():
+            logs = self._run_in(setup, *tensors)
+        state.set(jax.tree.map(select, state.get(), before))
+        return logs
+
+    def _pure(self, joined: Any, batch: Any) -> Any:
+        model = self._model
+        groups = [model.trainable_variables, model.non_trainable_variables]
+        if self._phase == "train":
+            groups.append(model.optimizer.variables if model.optimizer else [])
+        groups += [model.metrics_variables, self._own]
+        with _State(groups, _split(joined, len(self._own))) as state:
+            return self.run(batch), _join(*state.get())
+
+    def _run_keras_step(self, batch: Any) -> Any:
+        return global_state.get_stateless_scope().advance(self._keras_step, batch)
 
 
 def _join(*parts: Any) -> Any:
@@ -166,3 +128,16 @@ def _join(*parts: Any) -> Any:
 def _split(joined: Any, count: int) -> Any:
     *others, last = joined
     return *others, last[: len(last) - count], last[len(last) - count :]
+
+
+class _Copies(fit.StateCopies):
+    """Under `jit`, XLA removes the work on a variable that stays as it is."""
+
+    def take(self, variables: Sequence[Variable]) -> list[Tensor]:
+        return [v.value for v in variables]
+
+    def is_written(self, variable: Variable, copy: Tensor) -> bool:
+        return variable.value is not copy
+
+
+FIT = fit.FitBackend(_Step, JaxReader, _Copies)

@@ -3,6 +3,7 @@
 import builtins
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from keras_clipada._types import Condition, Operand, Shape, Tensor, Variable
 argmax = jnp.argmax
 building = nullcontext
 clip = jnp.clip
+concatenate = partial(jnp.concatenate, axis=-1)
 compute_if = branches.compute_if
 exp = jnp.exp
 expm1 = jnp.expm1
@@ -27,6 +29,7 @@ log = jnp.log
 maximum = jnp.maximum
 minimum = jnp.minimum
 reshape = jnp.reshape
+row_sums = partial(jnp.sum, axis=-1)
 any = jnp.any
 sqrt = jnp.sqrt
 stack = jnp.stack
@@ -36,10 +39,6 @@ where = jnp.where
 
 def cast(x: Any, dtype: str) -> Tensor:
     return jnp.asarray(x, dtype)
-
-
-def needs_multiplying(factors: Tensor) -> bool:
-    return True
 
 
 def peek(condition: Condition) -> bool | None:
@@ -86,16 +85,8 @@ def split(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
     return jnp.split(x, np.cumsum(sizes[:-1], dtype=int))
 
 
-def concatenate(parts: list[Tensor]) -> Tensor:
-    return jnp.concatenate(parts, -1)
-
-
 def row_ranges(x: Tensor) -> tuple[Tensor, Tensor]:
     return jnp.min(x, axis=-1), jnp.max(x, axis=-1)
-
-
-def row_sums(x: Tensor) -> Tensor:
-    return jnp.sum(x, axis=-1)
 
 
 def pick(gradient: Tensor, shape: Shape, at: tuple[int, ...]) -> Tensor:
@@ -154,13 +145,6 @@ def once_written(variable: Variable, value: Tensor, rows: Tensor | None) -> Tens
 def as_gradient(value: Any) -> Tensor:
     x = keras.ops.convert_to_tensor(value, sparse=False)
     return x.astype(jnp.promote_types(x.dtype, "float32"))
-
-
-def unshare(variables: Sequence[Variable]) -> None:
-    # Keras leaves a weight and its average in one buffer, which a second `fit` would
-    # donate twice.
-    for variable in variables:
-        variable.assign(jnp.copy(variable.value))
 
 
 def entry_point(apply: Function) -> Function:

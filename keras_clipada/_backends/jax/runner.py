@@ -1,5 +1,6 @@
 """A step on JAX, where a branch returns the values that it would have assigned."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ import keras
 from keras_clipada._backends.jax import branches
 from keras_clipada._backends.jax.ops import is_concrete
 from keras_clipada._backends.protocols.runner import Action, Runner
-from keras_clipada._types import Condition, Tensor
+from keras_clipada._types import Condition, Tensor, Variable
 
 
 class JaxRunner(Runner):
@@ -26,6 +27,11 @@ class JaxRunner(Runner):
             values = branches.choose(condition, after, [v.value for v in written])
             for variable, value in zip(written, values, strict=True):
                 variable.assign(value)
+
+    def unshare(self, variables: Sequence[Variable]) -> None:
+        # A second `fit` would donate the buffer of a weight and its average twice.
+        for variable in variables:
+            variable.assign(jax.numpy.copy(variable.value))
 
 
 def _values_after(

@@ -1,10 +1,10 @@
-"""What a backend must supply for work around each step of a model."""
+"""What a backend must supply, so that work around a step can be written only once."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 
@@ -12,90 +12,98 @@ from keras_clipada._keras import internals, model_internals
 from keras_clipada._keras.model_link import Phase, StepFunction, has_own_function
 from keras_clipada._types import Condition, Tensor, Variable
 
-# From the values of some variables to a tensor, and new values for the first few.
-Reading: TypeAlias = Callable[[list[Tensor]], tuple[Tensor, list[Tensor]]]
+# From a batch to a nest of tensors about its rows, and a vector of counts.
+Examine: TypeAlias = Callable[[Any], tuple[Any, Tensor]]
+# From some tensors to the scope in which a step runs. The scope gives it its batch.
+Setup: TypeAlias = Callable[..., AbstractContextManager[Any]]
+# From the values of variables, by name, to a tensor and new values for some of them.
+Reading: TypeAlias = Callable[[dict[str, Tensor]], tuple[Tensor, dict[str, Tensor]]]
 
 
-class Step(NamedTuple):
-    """A model's work on one batch. `run` has the arguments of the backend's own step.
+class StepWrapper:
+    """Work before and after each step of a model, which is compiled with the step."""
 
-    `own` has the variables that it writes, and that the model does not hold. If it
-    `is_compiled` in parts, Keras must not compile it as a whole.
+    # Whether `around` uses `inspect` and `run_if`.
+    may_skip = False
+    # The variables that `around` writes, and that the model does not hold.
+    own_variables: Sequence[keras.Variable] = ()
+
+    def around(self, step: "ModelStep", batch: Any) -> Any:
+        """Run `step` on one replica's batch, and return the logs."""
+        raise NotImplementedError
+
+
+class ModelStep:
+    """Keras' work on one batch, inside `wrappers[depth:]`. The first is the outermost.
+
+    The defaults suit a backend with one replica.
     """
 
-    phase: Phase
-    run: Callable[..., Any]
-    own: tuple[keras.Variable, ...] = ()
-    is_compiled: bool = False
+    def __init__(
+        self,
+        model: keras.Model,
+        phase: Phase,
+        wrappers: Sequence[StepWrapper],
+        depth: int = 0,
+    ) -> None:
+        self._model, self._phase, self._wrappers = model, phase, wrappers
+        self._own = [v for wrapper in wrappers for v in wrapper.own_variables]
+        self._keras_step = self._find_keras_step()
+        self._wrapper = wrappers[depth] if depth < len(wrappers) else None
+        if self._wrapper:
+            self._inner = type(self)(model, phase, wrappers, depth + 1)
 
+    def function(self) -> StepFunction:
+        """Return what `fit` or `evaluate` can call in place of the model's function."""
+        raise NotImplementedError
 
-class Decision(NamedTuple):
-    """What follows from the `total` of all replicas' tallies.
+    def run(self, batch: Any) -> Any:
+        """Take the step, and return its logs."""
+        if self._wrapper:
+            return self._wrapper.around(self._inner, batch)
+        return self._run_keras_step(batch)
 
-    Attributes:
-        is_usable: Whether the step may change any variable.
-        is_clean: Whether the step can have its batch as it came.
-    """
+    def inspect(self, examine: Examine, batch: Any) -> tuple[Any, Tensor]:
+        """Return `examine(batch)`, with its counts summed over all replicas."""
+        return examine(batch)
 
-    total: Tensor
-    is_usable: Condition
-    is_clean: Condition
+    def run_if(
+        self, condition: Condition, batch: Any, setup: Setup, *tensors: Any
+    ) -> Any:
+        """Run inside `setup(*tensors)`, if a condition holds that all replicas share.
 
+        Otherwise change no variable, and return None or logs of arbitrary values.
+        """
+        raise NotImplementedError
 
-class Screen(Protocol):
-    """Sees each batch before the step, and decides what the step gets.
+    def build(self, batch: Any) -> None:
+        """Create the variables that an eager first step would create on its way."""
 
-    `total` is the sum of all replicas' tallies. Only `record` writes, to one replica.
-    """
+    def on_any_replica(self, conditions: Tensor) -> Tensor:
+        """Say of each entry of a vector whether it holds on at least one replica."""
+        return conditions
 
-    def own_variables(self) -> list[keras.Variable]: ...
+    def write(self, action: Callable[..., None], *tensors: Any) -> None:
+        """Call `action(*tensors)` once for each device's copies of the variables."""
+        action(*tensors)
 
-    def examine(self, batch: Any) -> tuple[Any, Tensor]:
-        """Return its finding on this replica's rows, and a vector that tallies them."""
+    def can_stop_half_way(self) -> bool:
+        """Say whether an error, such as Ctrl-C, can leave part of a step's writes."""
+        return False
 
-    def decide(self, total: Tensor) -> Decision: ...
+    def _find_keras_step(self) -> Callable[..., Any]:
+        return getattr(self._model, f"{self._phase}_step")
 
-    def cleaned(self, finding: Any, decision: Decision) -> AbstractContextManager[Any]:
-        """Return the scope in which to take the step, which gives its batch."""
+    def _run_keras_step(self, batch: Any) -> Any:
+        return self._keras_step(batch)
 
-    def record(self, total: Tensor) -> None: ...
-
-    def logs(self, logs: Any, decision: Decision) -> Any:
-        """`logs` of a batch that is not usable are None, or have arbitrary values."""
-
-
-class Watcher(Protocol):
-    """Runs around each train step, inside whatever compiles it, in this order.
-
-    `prepare` and `restore` write to one replica's variables. The others only read.
-    """
-
-    def own_variables(self) -> list[keras.Variable]:
-        """Return those that it writes, and that the model does not hold."""
-        return []
-
-    def before(self) -> Any:
-        """Return a nest of tensors, which the other methods are given."""
-
-    def prepare(self) -> None:
-        return
-
-    def votes(self, before: Any) -> Tensor | None:
-        """Return a vector of conditions. `verdict` says which hold on any replica."""
-        return None
-
-    def restore(self, before: Any, verdict: Any) -> None: ...
-
-    def restore_after_error(self, before: Any) -> None:
-        """Keep the layers' state finite after a step that was stopped half way."""
-
-    def logs(self, logs: Any, before: Any, verdict: Any) -> Any:
-        """Return the step's logs as they are after `restore`."""
-        return logs
+    def _run_in(self, setup: Setup, *tensors: Any) -> Any:
+        with setup(*tensors) as batch:
+            return self.run(batch)
 
 
 @dataclass(eq=False)
-class Tap:
+class VariableReader(StepWrapper):
     """Takes a `reading` between two steps, of `fit` on `model` or of any other loop.
 
     It waits neither for the device nor for another process. So it writes only to this
@@ -104,73 +112,56 @@ class Tap:
 
     model: keras.Model | None
     reading: Reading
-    variables: Callable[[], Sequence[Variable]]
+    variables: Callable[[], dict[str, Variable]]
 
     def take(self, outputs: Any = None) -> tuple[Tensor, Any]:
         """Return the reading, and the `outputs` of a train function as they are now."""
-        raise NotImplementedError
+        return self._read(), outputs
+
+    def around(self, step: ModelStep, batch: Any) -> Any:
+        """Leave the reading in the step's logs, where `take` finds it."""
+        return step.run(batch) | {self._key: self._read()}
 
     @cached_property
-    def joins_step(self) -> bool:
-        """Whether to make the train function with `joined`, which costs less."""
+    def wraps_step(self) -> bool:
+        """Whether the reading can be part of the train step, where it costs less."""
         model = self.model
         return (
             model is not None
-            and self._can_join(model)
+            and self._can_wrap(model)
             and model.steps_per_execution == 1  # Only the last of several may write.
             and not model_internals.has_own_train_step(model)
             and not has_own_function(model, "train")
         )
 
-    def joined(self, step: Step) -> Step:
-        """Return a step that leaves the reading in its outputs, for `take`."""
+    def _read(self) -> Tensor:
         raise NotImplementedError
 
-    def _can_join(self, model: keras.Model) -> bool:
+    def _can_wrap(self, model: keras.Model) -> bool:
         return False
 
     @cached_property
     def _key(self) -> str:
-        return f"reading of {internals.path(self.variables()[0])}"
+        return f"reading of {min(map(internals.path, self.variables().values()))}"
 
 
-class StateCopies(Protocol):
-    """The layers' state from before a step. What no step writes must cost nothing."""
+class StateCopies:
+    """Copies the layers' state before a step, at no cost for what is never written."""
 
     def foreign_state(self, layer: keras.Layer) -> list[list[Variable]]:
-        """Return the state of the layers in `layer` that are not Keras' own."""
+        """Return the state of each of the backend's own modules in `layer`."""
         return []
 
     def take(self, variables: Sequence[Variable]) -> list[Tensor]:
         """Return their values, which the step's writes leave as they are."""
+        raise NotImplementedError
 
     def is_written(self, variable: Variable, copy: Tensor) -> bool:
-        """Return False only if the step cannot have changed the variable."""
-
-    def may_hold(self, condition: Tensor) -> bool:
-        """Return False only if it does not, and reading it is the cheaper way."""
-        return True
+        """Say whether the step may have changed the variable since `take`."""
+        raise NotImplementedError
 
 
-class FitBackend(Protocol):
-    """One module a backend has these names."""
-
-    def state_copies(self) -> StateCopies: ...
-
-    def make_tap(
-        self,
-        model: keras.Model | None,
-        reading: Reading,
-        variables: Callable[[], Sequence[Variable]],
-        /,
-    ) -> Tap: ...
-
-    def plain(self, model: keras.Model, phase: Phase, /) -> Step:
-        """Return the step of a model that has Keras' own function for this phase."""
-
-    def watched(self, model: keras.Model, watcher: Watcher, step: Step, /) -> Step: ...
-
-    def screened(self, model: keras.Model, screen: Screen, step: Step, /) -> Step: ...
-
-    def function(self, model: keras.Model, step: Step, /) -> StepFunction:
-        """Return what `fit` or `evaluate` can call in place of the model's function."""
+class FitBackend(NamedTuple):
+    model_step: type[ModelStep]
+    variable_reader: type[VariableReader]
+    state_copies: type[StateCopies]

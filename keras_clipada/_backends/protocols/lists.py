@@ -56,7 +56,7 @@ class Lists:
         return [None if g is None else self.ops.clip(g, -bound, bound) for g in values]
 
     def per_variable(self, x: Tensor) -> PerVariable:
-        """Call this outside a branch, and use the result inside."""
+        """Return a lookup by variable. Make it outside the branch that uses it."""
         return PerVariable(x, self.ops.indexer(x) if len(x.shape) else None)
 
     def operands(self, x: Tensor) -> Callable[[int], Operand]:
@@ -66,11 +66,19 @@ class Lists:
     def multiply(self, values: Gradients, factors: PerVariable) -> Gradients:
         return [None if g is None else g * factors.at(i) for i, g in enumerate(values)]
 
+    def needs_multiplying(self, factors: Tensor) -> bool:
+        """Return False if all `factors` are 1, and skipping them saves a pass."""
+        return True
+
     def pick(
         self, wanted: Sequence[tuple[Tensor, Shape, Positions]], dtype: str
     ) -> list[Tensor]:
-        """Return vectors that, end to end, have those entries of those gradients."""
+        """Return the wanted entries of each gradient, in one or more vectors."""
         return [self.ops.cast(self.ops.pick(*each), dtype) for each in wanted]
+
+    def for_branching(self, *conditions: Tensor) -> Sequence[Condition]:
+        """Return Python's bools, in one read, if the step runs from Python anyway."""
+        return conditions
 
     def assign_if(
         self, condition: Condition, pairs: Iterable[tuple[Variable, Tensor]]

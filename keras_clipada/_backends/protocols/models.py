@@ -19,7 +19,7 @@ def map_batch(function: Callable[[Any], Any], batch: Any) -> Any:
 
 
 class ModelBackend(Protocol):
-    """One module a backend has these names. Gradients are taken in inference mode."""
+    """The names in each backend's `models.py`. Models run in inference mode."""
 
     def gradient_function(self, model: keras.Model, /) -> Callable[..., list[Tensor]]:
         """Return (x, y, sample_weight, scale=1) -> the gradients of scale * loss."""

@@ -7,19 +7,14 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from keras_clipada._backends.protocols.fused import FusedUpdate
-from keras_clipada._types import (
-    Condition,
-    Operand,
-    Shape,
-    Tensor,
-    Variable,
-)
+from keras_clipada._types import Condition, Operand, Shape, Tensor, Variable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result", Tensor, Sequence[Tensor])
 
 
 class Backend(Protocol):
-    """One module a backend has these names."""
+    """The names in each backend's `ops.py`."""
 
     # Arithmetic. `cast` also makes a tensor of numbers.
     def cast(self, x: Any, dtype: str, /) -> Tensor: ...
@@ -32,29 +27,26 @@ class Backend(Protocol):
     def minimum(self, x: Tensor, y: Operand, /) -> Tensor: ...
     def sqrt(self, x: Tensor, /) -> Tensor: ...
     def where(self, condition: Condition, x: Operand, y: Operand, /) -> Tensor: ...
-    def needs_multiplying(self, factors: Tensor, /) -> bool:
-        """Return False only where all are 1, and a product would cost its own pass."""
-
     def peek(self, condition: Condition, /) -> bool | None:
-        """Return its value where finding that out costs nothing, or else None."""
+        """Return the condition's value if reading it costs nothing, or else None."""
 
     def is_concrete(self, x: Tensor, /) -> bool:
         """Say whether Python can read `x`, which it cannot during a trace."""
 
     def compute_if(
-        self, condition: Tensor, compute: Callable[[], Tensor], otherwise: Tensor, /
-    ) -> Tensor:
-        """Choose a result. Where a branch would wait for the host, both are made."""
+        self, condition: Tensor, compute: Callable[[], Result], otherwise: Result, /
+    ) -> Result:
+        """Return `compute()` or `otherwise`. On a GPU, `compute` always runs."""
 
     # Reductions. Those on rows take the last axis, and the others all entries.
     def argmax(self, x: Tensor, /) -> Tensor: ...
     def column_squares(self, x: Tensor, axes: int, /) -> Tensor:
-        """Return the sum of squares for each index of so many last axes."""
+        """Sum the squares over all axes but the last `axes`."""
 
     def margin_squares(
         self, x: Tensor, scale: Operand, axes: int, /
     ) -> tuple[Tensor, Tensor]:
-        """Sum (scale * x)^2 over so many last axes, which stay, and over the rest."""
+        """Sum (scale * x)^2 over the last `axes` axes, and also over the rest."""
 
     def max(self, x: Tensor, /) -> Tensor: ...
     def row_ranges(self, x: Tensor, /) -> tuple[Tensor, Tensor]: ...
@@ -86,13 +78,13 @@ class Backend(Protocol):
 
     # Variables.
     def read(self, variable: Variable, rows: Tensor | None = None, /) -> Tensor:
-        """Return the value. It may be the variable's own memory, which writes reach."""
+        """Return the variable's value. A later write may change the result."""
 
     def read_copy(self, variable: Variable, /) -> Tensor:
         """Return the value, which later writes leave as it is."""
 
     def fetch(self, x: Tensor, /) -> np.ndarray:
-        """Return its entries, at less cost than Keras' `convert_to_numpy`."""
+        """Return `x` as an array, at less cost than Keras' `convert_to_numpy`."""
 
     def assign(self, variable: Variable, value: Operand, /) -> None: ...
     def add(
@@ -101,10 +93,7 @@ class Backend(Protocol):
     def once_written(
         self, variable: Variable, value: Tensor, rows: Tensor | None, /
     ) -> Tensor:
-        """Return `value`, which a compiler must not use before `variable` is set."""
-
-    def unshare(self, variables: Sequence[Variable], /) -> None:
-        """Give each variable memory of its own, after it was set from another."""
+        """Return `value`, made to depend on `variable`, which XLA then sets first."""
 
     def building(self) -> AbstractContextManager[Any]:
         """Return a scope in which an assignment happens now, even during a trace."""

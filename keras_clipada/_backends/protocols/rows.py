@@ -13,7 +13,7 @@ Count: TypeAlias = Any
 
 
 class RowBackend(Protocol):
-    """One module a backend has these names. On a replica, a batch can be empty."""
+    """The names in each backend's `rows.py`. On a replica, a batch can be empty."""
 
     def dense(self, x: Any, /) -> Any:
         """Return an array, sparse or not, as a dense tensor, and others as they are."""
@@ -24,7 +24,7 @@ class RowBackend(Protocol):
         """Return 0, 1, 2 and so on, as int32."""
 
     def fitted(self, x: Tensor, count: Count, otherwise: int = 0, /) -> Tensor:
-        """Return `x` if it has so many rows, or else so many rows of `otherwise`."""
+        """Return `x` if it has `count` rows, or else `count` rows of `otherwise`."""
 
     def take(self, x: Tensor, positions: Tensor, /) -> Tensor: ...
     def order(self, x: Tensor, /) -> Tensor:
@@ -43,14 +43,14 @@ class RowBackend(Protocol):
     # Reductions. With no axes, they return `x`.
     def mean(self, x: Tensor, axes: Sequence[int], /) -> Tensor: ...
     def mean_square(self, x: Tensor, axes: Sequence[int], /) -> Tensor:
-        """The result is float32, and so is the arithmetic."""
+        """Return the mean of the squares, worked out in float32."""
 
     def sum(self, x: Tensor, axes: Sequence[int], /) -> Tensor: ...
     def max(self, x: Tensor, axes: Sequence[int], /) -> Tensor: ...
 
     # Looking at a model.
     def trace(self) -> object:
-        """Return what is equal only within one loop's body, branch or mapping."""
+        """Return an identifier of the loop body, branch or mapping being traced."""
 
     @property
     def ignores_bad_labels(self) -> bool:

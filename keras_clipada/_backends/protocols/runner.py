@@ -62,7 +62,7 @@ class Runner:
         return condition
 
     def read_ahead(self, tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
-        """Return a scope in which a step run from Python reads these at no cost."""
+        """Fetch these tensors at once. Inside the scope, reading them is free."""
         return nullcontext()
 
     def when(self, condition: Condition, *actions: Action) -> None:
@@ -71,6 +71,9 @@ class Runner:
         Each may get a branch of its own, so none may use a tensor that another made.
         """
         raise NotImplementedError
+
+    def unshare(self, variables: Sequence[Variable]) -> None:
+        """Give each variable memory of its own, if an assignment did not copy."""
 
     def apply_inner(
         self,

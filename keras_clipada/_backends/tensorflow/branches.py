@@ -4,12 +4,13 @@ A GPU runs a branch by copying its condition to the host, and waiting. Without X
 still costs less than selecting, which would take several more passes over memory.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_clipada._backends.protocols.runner import Action
 from keras_clipada._types import Tensor, Variable
 
 
@@ -25,20 +26,7 @@ def selects() -> bool:
     return is_under_xla() and bool(tf.config.list_logical_devices("GPU"))
 
 
-def compute_if(
-    condition: Tensor, compute: Callable[[], Tensor], otherwise: Tensor
-) -> Tensor:
+def compute_if(condition: Tensor, compute: Callable[[], Any], otherwise: Any) -> Any:
     if selects():
-        return tf.where(condition, compute(), otherwise)
+        return tf.nest.map_structure(partial(tf.where, condition), compute(), otherwise)
     return tf.cond(condition, compute, lambda: otherwise)
-
-
-def undo_unless(
-    condition: Tensor, action: Action, variables: Sequence[Variable]
-) -> None:
-    """Run `action`, and keep what it wrote to `variables` only if `condition` holds."""
-    natives = list(map(native, variables))
-    before = [v.read_value() for v in natives]
-    action()
-    for variable, old in zip(natives, before, strict=True):
-        variable.assign(tf.where(condition, variable.read_value(), old))

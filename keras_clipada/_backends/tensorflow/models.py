@@ -25,7 +25,7 @@ def _gradient(
     return loss, [as_gradient(tf.convert_to_tensor(g)) for g in gradients]
 
 
-def _traced(
+def compiled(
     model: keras.Model, function: Callable[..., Any], **options: Any
 ) -> Callable[..., Any]:
     if not model.run_eagerly:
@@ -43,14 +43,8 @@ def _traced(
 
 
 def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
-    traced = _traced(model, lambda batch, scale: _gradient(model, batch, scale)[1])
+    traced = compiled(model, lambda batch, scale: _gradient(model, batch, scale)[1])
     return lambda *batch, scale=1.0: traced(batch, tf.constant(scale))
-
-
-def compiled(
-    model: keras.Model, function: Callable[[Any], Any]
-) -> Callable[[Any], Any]:
-    return _traced(model, function)
 
 
 def row_squares(model: keras.Model) -> RowSquares:
@@ -70,7 +64,7 @@ def row_squares(model: keras.Model) -> RowSquares:
         return tf.map_fn(of_row, tf.range(count), fn_output_signature=dtype)
 
     dtype = internals.wide_dtype(model.trainable_variables)
-    traced = _traced(model, of_rows, jit_compile=model.jit_compile)
+    traced = compiled(model, of_rows, jit_compile=model.jit_compile)
     return lambda rows, scale, factor: traced(
         map_batch(tf.constant, rows), tf.constant(scale), tf.constant(factor)
     )

@@ -1,9 +1,9 @@
 """Tensors and variables on TensorFlow."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import keras
@@ -18,6 +18,7 @@ from keras_clipada._types import Condition, Operand, Shape, Tensor, Variable
 
 argmax = tf.argmax
 clip = tf.clip_by_value
+concatenate = partial(tf.concat, axis=-1)
 compute_if = branches.compute_if
 exp = tf.exp
 expm1 = tf.math.expm1
@@ -28,6 +29,7 @@ log = tf.math.log
 maximum = tf.maximum
 minimum = tf.minimum
 reshape = tf.reshape
+row_sums = partial(tf.reduce_sum, axis=-1)
 any = tf.reduce_any
 split = tf.split
 sqrt = tf.sqrt
@@ -42,10 +44,6 @@ def cast(x: Any, dtype: str) -> Tensor:
 def where(condition: Condition, x: Any, y: Any) -> Tensor:
     dtype = x.dtype if tf.is_tensor(x) else y.dtype
     return tf.where(condition, cast(x, dtype), cast(y, dtype))
-
-
-def needs_multiplying(factors: Tensor) -> bool:
-    return True
 
 
 def peek(condition: Condition) -> bool | None:
@@ -76,16 +74,8 @@ def margin_squares(x: Tensor, scale: Operand, axes: int) -> tuple[Tensor, Tensor
     return of_rows, tf.reduce_sum(squares, list(range(len(x.shape) - axes)))
 
 
-def concatenate(parts: list[Tensor]) -> Tensor:
-    return tf.concat(parts, -1)
-
-
 def row_ranges(x: Tensor) -> tuple[Tensor, Tensor]:
     return tf.reduce_min(x, axis=-1), tf.reduce_max(x, axis=-1)
-
-
-def row_sums(x: Tensor) -> Tensor:
-    return tf.reduce_sum(x, axis=-1)
 
 
 def pick(gradient: Tensor, shape: Shape, at: tuple[int, ...]) -> Tensor:
@@ -141,20 +131,12 @@ def once_written(variable: Variable, value: Tensor, rows: Tensor | None) -> Tens
     return where(tf.math.is_nan(read(variable, rows)), math.nan, value)
 
 
-def _widened(value: Any) -> Tensor:
-    x = tf.convert_to_tensor(value)
-    return x if x.dtype == tf.float64 else tf.cast(x, tf.float32)
-
-
 def as_gradient(value: Any) -> Tensor:
     if isinstance(value, tf.IndexedSlices):
         values = as_gradient(value.values)
         return DivisibleSlices(values, value.indices, value.dense_shape)
-    return _widened(keras.ops.convert_to_tensor(value, sparse=False))
-
-
-def unshare(variables: Sequence[Variable]) -> None:
-    """Do nothing: TensorFlow copies shared memory before it writes."""
+    x = tf.convert_to_tensor(keras.ops.convert_to_tensor(value, sparse=False))
+    return x if x.dtype == tf.float64 else tf.cast(x, tf.float32)
 
 
 def building() -> AbstractContextManager[Any]:

@@ -8,8 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_clipada._backends.protocols.lists import Lists
 from keras_clipada._backends.protocols.runner import Action, DeviceStep, Runner
-from keras_clipada._backends.tensorflow import branches, sparse
+from keras_clipada._backends.tensorflow import branches, ops, sparse
 from keras_clipada._keras import global_state, internals, one_device
 from keras_clipada._types import (
     Condition,
@@ -30,7 +31,7 @@ _XLA_ALLOWANCE, _COST_OF_ANY_STEP = 1000, 25
 
 
 class TensorFlowRunner(Runner):
-    """Keras' and TensorFlow's trackers do not look at the compiled steps held here."""
+    """Holds the compiled steps, where Keras' and TensorFlow's trackers miss them."""
 
     spent_on_xla = 0
     has_warned = False
@@ -92,7 +93,9 @@ class TensorFlowRunner(Runner):
             _run_all(actions if condition else ())
         # Selecting would pass over a whole table, of which a few rows have changed.
         elif branches.selects() and not self._has_rows:
-            branches.undo_unless(condition, run_all, self._all_variables())
+            before = [(v, ops.read_copy(v)) for v in self._all_variables()]
+            run_all()
+            Lists(ops).assign_if(~condition, before)
         else:
             tf.cond(condition, run_all, lambda: None)
 
@@ -148,7 +151,7 @@ class TensorFlowRunner(Runner):
         return sparse.pad(rows) if self._compiles() else rows
 
     def _compiles(self) -> bool:
-        """Say whether to compile the step, which may be under XLA already."""
+        """Say whether to compile the step with XLA. Inside XLA, there is no need."""
         if branches.is_under_xla():
             return False
         if self._jit_compile != "auto":
@@ -173,7 +176,7 @@ class TensorFlowRunner(Runner):
         return False
 
     def _has_one_device(self) -> bool:
-        """An XLA function cannot reach a variable on another device."""
+        """Say whether all variables are on one device, as an XLA function needs."""
         return len({branches.native(v).device for v in self._all_variables()}) == 1
 
     def _all_variables(self) -> list[Variable]:

@@ -26,9 +26,9 @@ class Kind(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """`x` has the float32 copy where `half` has a half-precision variable.
+    """The tensors and numbers of an update, as lists with an entry for each variable.
 
-    A factored `s` is a pair of tensors.
+    A half-precision variable is in `half`, with its float32 copy in `x`.
     """
 
     x: list[Any]
@@ -68,7 +68,7 @@ class Columns(NamedTuple):
         return every if len(present) == count else every._take(present)
 
     def are_usual(self) -> bool:
-        """Say whether the kernels take them: dense, whole, and like their gradients."""
+        """Say whether all weights are dense, unsharded and like their gradients."""
         weights = [*self.x, *(x for x in self.half if x is not None)]
         return (
             not any_sharded(weights)
@@ -78,7 +78,7 @@ class Columns(NamedTuple):
         )
 
     def in_batches(self, limit: int) -> Iterator[tuple[Kind, Self]]:
-        """Yield batches of up to `limit` entries. Only factored ones are not cut."""
+        """Yield batches of up to `limit` entries. Factored variables stay whole."""
         sizes = tuple(map(Tensor.numel, self.x))
         cut = self
         if max(sizes) > limit:

@@ -23,7 +23,7 @@ def step(
     rate: float,
     limit: int,
 ) -> None:
-    """`clipped` gives some rows of the gradients. A piece has `limit` entries."""
+    """Update in pieces of `limit` entries. `clipped` gives rows of the gradients."""
     rows, columns = (
         [factor.view(-1) for factor in each] for each in zip(*s, strict=True)
     )

@@ -1,23 +1,85 @@
 """Around a step on PyTorch, and outside any `torch.compile` of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import torch
 
-from keras_clipada._backends.protocols.fit import (
-    Decision,
-    Screen,
-    StateCopies,
-    Step,
-    Watcher,
-)
+from keras_clipada._backends.protocols import fit
 from keras_clipada._backends.protocols.models import map_batch
+from keras_clipada._backends.torch.ops import assign
 from keras_clipada._backends.torch.pieces import any_sharded, gathered, is_sharded
-from keras_clipada._backends.torch.taps import TorchTap
 from keras_clipada._keras import internals, model_link
 from keras_clipada._types import Tensor, Variable
+
+
+class _Step(fit.ModelStep):
+    def function(self) -> model_link.StepFunction:
+        def steps(batches: Any) -> Any:
+            # Ctrl-C at the edge of a scope inside would leave gradients turned off.
+            with torch.set_grad_enabled(torch.is_grad_enabled()):
+                return [self.run(batch) for batch in batches][-1]
+
+        return steps
+
+    def run(self, batch: Any) -> Any:
+        with torch.set_grad_enabled(not self._wrapper):
+            return super().run(batch)
+
+    def inspect(self, examine: fit.Examine, batch: Any) -> tuple[Any, Tensor]:
+        # Under `ModelParallel`, each process sees all rows, as on JAX.
+        if any_sharded(keras.tree.flatten(batch)):
+            return examine(map_batch(gathered, batch))
+        finding, counts = examine(batch)
+        return finding, _summed(counts) if self._has_replicas() else counts
+
+    @torch.enable_grad()
+    def run_if(
+        self, condition: Any, batch: Any, setup: fit.Setup, *tensors: Any
+    ) -> Any:
+        if not condition:
+            return None
+        with setup(*tensors) as rows:
+            if any_sharded(keras.tree.flatten(batch)):
+                rows = keras.tree.map_structure(_split_like, batch, rows)
+            return self.run(rows)
+
+    def on_any_replica(self, conditions: Any) -> Tensor:
+        return _summed(conditions.float()) > 0 if self._has_replicas() else conditions
+
+    def can_stop_half_way(self) -> bool:
+        return True
+
+    def _find_keras_step(self) -> Callable[..., Any]:
+        steps = getattr(self._model, f"{self._phase}_function")
+        return lambda batch: steps([batch])
+
+    def _has_replicas(self) -> bool:
+        # From Keras 3.16, which has this attribute, all processes step together.
+        return hasattr(self._model, "ddp_model") and torch.distributed.is_initialized()
+
+
+def _split_like(part: Any, whole: Any) -> Any:
+    if not is_sharded(part):
+        return whole
+    mesh = part.device_mesh
+    return type(part).from_local(whole, mesh).redistribute(mesh, part.placements)
+
+
+def _summed(x: Any) -> Any:
+    torch.distributed.all_reduce(x)
+    return x
+
+
+class _Reader(fit.VariableReader):
+    @torch.no_grad()
+    def _read(self) -> Tensor:
+        variables = self.variables()
+        result, written = self.reading({n: v.value for n, v in variables.items()})
+        for name, value in written.items():
+            assign(variables[name], value)
+        return result
 
 
 class _Buffer(NamedTuple):
@@ -28,14 +90,14 @@ class _Buffer(NamedTuple):
 
 
 class _Copy(NamedTuple):
-    """`version` is PyTorch's count of the writes to `original`."""
+    """A copy of `original`, with PyTorch's count of the writes to that so far."""
 
     original: torch.Tensor
     version: int
     value: torch.Tensor
 
 
-class _Copies(StateCopies):
+class _Copies(fit.StateCopies):
     """Keeps one copy of each variable, which it renews only after a write."""
 
     def __init__(self) -> None:
@@ -73,92 +135,5 @@ class _Copies(StateCopies):
             return True
         return x._version != self._copies[id(x)].version
 
-    def may_hold(self, condition: Tensor) -> bool:
-        # One wait costs a GPU less than a dozen kernels for each layer would.
-        return bool(condition)
 
-
-state_copies = _Copies
-make_tap = TorchTap
-
-
-def plain(model: keras.Model, phase: model_link.Phase) -> Step:
-    steps = getattr(model, f"{phase}_function")
-    return Step(phase, lambda batch: steps([batch]))
-
-
-def watched(model: keras.Model, watcher: Watcher, step: Step) -> Step:
-    def run(batch: Any) -> Any:
-        with torch.no_grad():
-            before = watcher.before()
-            watcher.prepare()
-        try:
-            logs = step.run(batch)
-            with torch.no_grad():
-                verdict: Any = watcher.votes(before)
-                if verdict is not None and _is_shared(model):
-                    verdict = _summed(verdict.float()) > 0
-                watcher.restore(before, verdict)
-                return watcher.logs(logs, before, verdict)
-        except BaseException:
-            # After Ctrl-C, the layers may already have written their state.
-            with torch.no_grad():
-                watcher.restore_after_error(before)
-            raise
-
-    return Step(step.phase, run, (*step.own, *watcher.own_variables()))
-
-
-def screened(model: keras.Model, screen: Screen, step: Step) -> Step:
-    def run(batch: Any) -> Any:
-        with torch.no_grad():
-            # Under `ModelParallel`, each process sees all rows, as on JAX.
-            parts = keras.tree.flatten(batch)
-            is_split = any_sharded(parts)
-            whole = map_batch(gathered, batch) if is_split else batch
-            finding, total = screen.examine(whole)
-            if _is_shared(model) and not is_split:
-                total = _summed(total)
-            # To undo a step later would take a copy of the weights. Waiting costs less.
-            _, *conditions = screen.decide(total)
-            decision = Decision(total, *torch.stack(conditions).tolist())
-
-        logs = None
-        if decision.is_usable:
-            with screen.cleaned(finding, decision) as rows:
-                if is_split:
-                    rows = keras.tree.map_structure(_split_like, batch, rows)
-                logs = step.run(rows)
-        with torch.no_grad():
-            screen.record(total)
-            return screen.logs(logs, decision)
-
-    return Step(step.phase, run, (*step.own, *screen.own_variables()))
-
-
-def function(model: keras.Model, step: Step) -> model_link.StepFunction:
-    def steps(batches: Any) -> Any:
-        # Ctrl-C at the edge of a `no_grad` inside would leave gradients turned off.
-        with torch.set_grad_enabled(torch.is_grad_enabled()):
-            for batch in batches:
-                logs = step.run(batch)
-        return logs
-
-    return steps
-
-
-def _split_like(part: Any, whole: Any) -> Any:
-    if not is_sharded(part):
-        return whole
-    mesh = part.device_mesh
-    return type(part).from_local(whole, mesh).redistribute(mesh, part.placements)
-
-
-def _is_shared(model: keras.Model) -> bool:
-    # From Keras 3.16, which has this attribute, all processes take each step together.
-    return hasattr(model, "ddp_model") and torch.distributed.is_initialized()
-
-
-def _summed(x: Any) -> Any:
-    torch.distributed.all_reduce(x)
-    return x
+FIT = fit.FitBackend(_Step, _Reader, _Copies)

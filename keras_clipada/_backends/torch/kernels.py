@@ -1,4 +1,4 @@
-"""The update in place on PyTorch. `tests/test_contract.py` holds it to the rule."""
+"""The update in place on PyTorch. The contract's tests hold it to the rule."""
 
 import threading
 from functools import lru_cache, partial
@@ -27,7 +27,7 @@ _CPU_LARGE_PIECE = 2**20
 
 
 def run(update: FusedUpdate) -> bool:
-    """Apply `update`, or change nothing and return False if it is an unusual one."""
+    """Apply `update`, or return False if the kernels cannot take its tensors."""
     if in_stateless_scope():
         return False
     every = Columns.of(update)
@@ -64,7 +64,7 @@ def run(update: FusedUpdate) -> bool:
 
 
 def _refresh(masters: list[Tensor], halves: list[Tensor]) -> None:
-    """Take over the entries of `halves` that something else has written to."""
+    """Copy into `masters` the entries of `halves` that other code has changed."""
     kept, now = _flatten_dense_tensors(masters), _flatten_dense_tensors(halves)
     current = torch.where(kept.to(now.dtype) == now, kept, now)
     torch._foreach_copy_(masters, _unflatten_dense_tensors(current, masters))
@@ -177,5 +177,5 @@ def _scaled(gradients: list[Tensor], factors: list[Any]) -> list[Tensor]:
 
 @lru_cache(maxsize=4)
 def _scratch(dtype: torch.dtype, thread: int) -> Tensor:
-    """Return room for a batch. Used again and again, it stays in the cache."""
+    """Return a buffer for a batch, which is reused so that it stays in the cache."""
     return torch.empty(_CPU_LARGE_PIECE, dtype=dtype, device="cpu")

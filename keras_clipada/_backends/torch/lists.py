@@ -85,6 +85,11 @@ class TorchLists(Lists):
             return super().multiply(values, factors)
         return multiplied(values, host.per_variable(factors.tensor, len(values)))
 
+    def needs_multiplying(self, factors: Tensor) -> bool:
+        if (numbers := host.known(factors)) is not None:
+            return set(numbers) != {1}
+        return self.ops.peek(self.ops.any(factors != 1)) is not False
+
     def pick(
         self, wanted: Sequence[tuple[Any, Shape, Positions]], dtype: str
     ) -> list[Tensor]:
@@ -100,6 +105,10 @@ class TorchLists(Lists):
             flat = _flatten_dense_tensors(batch)
             picked += super().pick([(flat, (start,), tuple(places))], dtype)
         return picked
+
+    def for_branching(self, *conditions: Tensor) -> list[bool]:
+        # One wait costs a GPU less than the kernels that it saves.
+        return torch.stack(conditions).tolist()
 
     def add_share(
         self, totals: Sequence[Variable], values: Gradients, count: int
@@ -130,7 +139,7 @@ def _are_plain(values: Sequence[Any], dtype: str) -> bool:
 
 
 def _without_empty(values: Iterable[Any]) -> list[Any]:
-    """An empty tensor has no largest entry, so a kernel for norms can refuse it."""
+    """Replace empty tensors by None, since a kernel for norms can refuse them."""
     return [x if x is not None and x.numel() else None for x in values]
 
 

@@ -104,6 +104,4 @@ def row_squares(model: keras.Model) -> RowSquares:
 
 
 def _scaled(gradients: list[Tensor], factor: float) -> list[Any]:
-    return [
-        as_gradient(g) if factor == 1 else as_gradient(g) * factor for g in gradients
-    ]
+    return [g if factor == 1 else g * factor for g in map(as_gradient, gradients)]

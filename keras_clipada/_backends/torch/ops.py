@@ -1,8 +1,8 @@
 """Tensors and variables on PyTorch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import keras
@@ -18,6 +18,7 @@ from keras_clipada._types import Operand, Shape, Tensor, Variable
 argmax = torch.argmax
 building = nullcontext
 clip = torch.clamp
+concatenate = partial(torch.cat, dim=-1)
 column_squares = pieces.column_squares
 exp = torch.exp
 expm1 = torch.expm1
@@ -28,6 +29,7 @@ log = torch.log
 maximum = torch.clamp_min
 minimum = torch.clamp_max
 reshape = torch.reshape
+row_sums = partial(torch.sum, dim=-1)
 split = torch.split
 sqrt = torch.sqrt
 stack = torch.stack
@@ -49,12 +51,6 @@ def cast(x: Any, dtype: str) -> Tensor:
 @lru_cache(maxsize=1024)
 def _constant(numbers: tuple[float, ...], dtype: str, device: torch.device) -> Tensor:
     return torch.tensor(numbers, dtype=getattr(torch, dtype), device=device)
-
-
-def needs_multiplying(factors: torch.Tensor) -> bool:
-    if (numbers := host.known(factors)) is not None:
-        return set(numbers) != {1}
-    return peek((factors != 1).any()) is not False
 
 
 def peek(condition: torch.Tensor | bool) -> bool | None:
@@ -83,16 +79,8 @@ def margin_squares(x: torch.Tensor, scale: Any, axes: int) -> tuple[Tensor, Tens
     return of_rows, squares.sum(tuple(range(x.ndim - axes)))
 
 
-def concatenate(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts, -1)
-
-
 def row_ranges(x: torch.Tensor) -> tuple[Tensor, Tensor]:
     return torch.aminmax(x, dim=-1)
-
-
-def row_sums(x: torch.Tensor) -> Tensor:
-    return x.sum(-1)
 
 
 def pick(gradient: torch.Tensor, shape: Shape, at: tuple[int, ...]) -> Tensor:
@@ -104,12 +92,11 @@ def pick(gradient: torch.Tensor, shape: Shape, at: tuple[int, ...]) -> Tensor:
     )
 
 
-def compute_if(
-    condition: torch.Tensor, compute: Callable[[], Any], otherwise: Any
-) -> Any:
+def compute_if(condition: Any, compute: Callable[[], Any], otherwise: Any) -> Any:
     if condition.is_cpu:
         return compute() if condition else otherwise
-    return torch.where(condition, compute(), otherwise)
+    select = partial(torch.where, condition)
+    return keras.tree.map_structure(select, compute(), otherwise)
 
 
 def split_rows(gradient: Tensor) -> tuple[Tensor, None]:
@@ -158,10 +145,6 @@ def as_gradient(x: Any) -> Tensor:
         x = keras.ops.convert_to_tensor(x, getattr(x, "dtype", None))
     x = x.to_dense() if x.is_sparse else x
     return x if x.dtype == torch.float64 else x.float()
-
-
-def unshare(variables: Sequence[Variable]) -> None:
-    """Do nothing: an assignment copies."""
 
 
 def entry_point(apply: Function) -> Function:

@@ -20,7 +20,7 @@ _Item = TypeVar("_Item")
 
 
 def is_sharded(x: Any) -> bool:
-    """Say whether this is a `DTensor`, without the second that its import takes."""
+    """Say whether `x` is a `DTensor`. Importing that class would take a second."""
     return hasattr(x, "full_tensor")
 
 
@@ -52,8 +52,9 @@ def replaced(
     values: Sequence[Any], indices: list[int], kernel: Callable[[list[Any]], Any]
 ) -> list[Any]:
     """Return `values`, with those at `indices` put through a kernel for lists."""
-    results = kernel([values[i] for i in indices]) if indices else ()
-    new = dict(zip(indices, results, strict=True))
+    if not indices:
+        return list(values)
+    new = dict(zip(indices, kernel([values[i] for i in indices]), strict=True))
     return [new.get(i, x) for i, x in enumerate(values)]
 
 

@@ -11,7 +11,7 @@ import torch
 
 from keras_clipada._backends.protocols.rows import Count
 from keras_clipada._backends.torch.pieces import gathered
-from keras_clipada._keras import spying
+from keras_clipada._keras import patching
 from keras_clipada._types import Tensor
 
 count: Any = len
@@ -22,7 +22,7 @@ uncompiled = torch.compiler.disable
 
 
 class _Lenient(torch.overrides.TorchFunctionMode):
-    """Binary cross-entropy raises an error for a number that is not in [0, 1]."""
+    """Makes binary cross-entropy give NaN, and no error, outside [0, 1]."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -52,7 +52,7 @@ def without_side_effects(layers: Sequence[keras.Layer]) -> Iterator[None]:
         for layer in layers:
             # The wrapper trains its module, unless `training=False` reaches it.
             if isinstance(layer, keras.layers.TorchModuleWrapper):
-                stack.enter_context(spying.intercepted(layer, "train", _stay_in_eval))
+                stack.enter_context(patching.intercepted(layer, "train", _stay_in_eval))
         yield
 
 

@@ -48,7 +48,7 @@ def _placed_like(weights: Any, gradient: Any) -> Tensor:
 
 
 def _check_not_fully_sharded(variables: Sequence[Variable]) -> None:
-    """`fully_shard` leaves no mark on a variable, but gives its layer a new class."""
+    """Refuse layers under `fully_shard`, known by the new class that it gives them."""
     base = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
     classes = tuple(base.__subclasses__()) if base else ()
     own = set(map(id, variables))

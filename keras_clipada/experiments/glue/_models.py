@@ -10,13 +10,9 @@ from keras_clipada.experiments.glue import _albert
 from keras_clipada.experiments.glue._settings import Settings
 
 
-def folder_of(result: Path) -> Path:
-    return result.with_suffix("")
-
-
 def check_possible(result: Path) -> None:
     """Refuse a run that would not end with a result and that result's own model."""
-    folder = folder_of(result)
+    folder = result.with_suffix("")
     if result.exists() and not folder.exists():
         raise InputError(
             f"{result} is a finished run whose model was not saved. To train it again "
@@ -30,7 +26,7 @@ def check_possible(result: Path) -> None:
 
 def save(trained: keras.Model, settings: Settings, result: Path) -> None:
     """Write the model of a finished run. A kill leaves the whole folder or none."""
-    folder = folder_of(result)
+    folder = result.with_suffix("")
     task = _albert.load_task(settings.preset, settings.max_length)
     task.set_weights(trained.get_weights())
     task.preprocessor = _albert.load_preprocessor(settings.preset, settings.max_length)

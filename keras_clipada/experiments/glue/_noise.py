@@ -93,7 +93,7 @@ class _Rows:
             yield Batch({k: a[is_real] for k, a in inputs.items()}, labels[is_real])
 
     def draws(self) -> Iterator[Batch]:
-        """Mix rows of all lengths: batches of like length would have other noise."""
+        """Yield batches of mixed lengths. Like lengths would give other noise."""
         rng = np.random.default_rng(self._seed)
         while True:
             batches = self._split.batches(self.batch_size, rng, by_length=False)

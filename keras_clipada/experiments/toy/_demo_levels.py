@@ -6,6 +6,7 @@ import keras
 import numpy as np
 
 from keras_clipada import ClipAdam, WarmupLinearDecay
+from keras_clipada.experiments.toy._restarting import restarter
 
 _SEEDS, _STEPS, _BATCH, _FEATURES, _RATE = 3, 1500, 8, 4, 0.01
 _LEVELS = (1, 10, 100)
@@ -39,21 +40,20 @@ def compare_levels() -> None:
 
 
 def _errors(optimizer: keras.optimizers.Optimizer) -> list[float]:
-    """Return the median error on each task. All runs share one compiled model."""
+    """Return the median error on each task."""
     layers = [keras.layers.Dense(16, "relu"), keras.layers.Dense(1)]
     model = keras.Sequential([keras.Input((_FEATURES,)), *layers])
     together = 1 if keras.backend.backend() == "torch" else 100
     model.compile(optimizer, "mse", steps_per_execution=together)
-    optimizer.build(model.trainable_variables)
-    fresh = [variable.numpy().copy() for variable in optimizer.variables]
+    restart = restarter(model)
 
     def error(noise: _Noise, seed: int) -> float:
         rng = np.random.default_rng(seed)
         x = rng.normal(size=(_STEPS * _BATCH, _FEATURES)).astype("float32")
         truth = 1 + np.abs(x[:, :1]) + np.maximum(x[:, 1:2], 0)
         y = noise(rng, truth)
+        restart()
         model.set_weights([rng.normal(size=w.shape) / 4 for w in model.weights])
-        optimizer.set_weights(fresh)
         model.fit(x, y, _BATCH, shuffle=False, verbose=0)
         # Keras 3.16's `predict_on_batch` fails on JAX with `steps_per_execution`.
         predicted = keras.ops.convert_to_numpy(model(x))

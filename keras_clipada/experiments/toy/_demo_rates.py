@@ -6,6 +6,7 @@ import keras
 import numpy as np
 
 from keras_clipada import ClipAdam
+from keras_clipada.experiments.toy._restarting import restarter
 
 _ROWS, _BATCH, _EPOCHS, _FEATURES = 4096, 64, 10, 8
 _RATES = (0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3)
@@ -40,7 +41,7 @@ def _table(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _losses(optimizer: keras.optimizers.Optimizer) -> list[float]:
-    """All runs share one compiled model."""
+    """Return the test loss at each rate."""
     keras.utils.set_random_seed(0)
     rng = np.random.default_rng(0)
     training, test = _table(rng), _table(rng)
@@ -49,13 +50,10 @@ def _losses(optimizer: keras.optimizers.Optimizer) -> list[float]:
         [keras.Input((_FEATURES,)), *hidden, keras.layers.Dense(1)]
     )
     model.compile(optimizer, "mse")
-    optimizer.build(model.trainable_variables)
-    weights = model.get_weights()
-    state = [np.array(v.numpy()) for v in optimizer.variables]
+    restart = restarter(model)
 
     def loss(rate: float) -> float:
-        model.set_weights(weights)
-        optimizer.set_weights(state)
+        restart()
         decay = keras.callbacks.LearningRateScheduler(
             lambda epoch: rate * (1 - epoch / _EPOCHS)
         )

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_clipada import ClipAdam, ClipRows, WarmupLinearDecay
+from keras_clipada.experiments.toy._restarting import restarter
 
 _ROWS, _BATCH, _EPOCHS, _FEATURES = 40 * 512, 512, 15, 8
 _KERAS, _OURS = "Adam(global_clipnorm=1)", "ClipAdam with ClipRows"
@@ -60,7 +61,7 @@ def _spoiled(x: np.ndarray, y: np.ndarray) -> dict[str, tuple[np.ndarray, np.nda
 
 
 def _errors(is_ours: bool, tables: dict[str, Any], test: Any) -> dict[str, np.ndarray]:
-    """All runs share one compiled model."""
+    """Return, for each training table, the test error after each epoch."""
     keras.utils.set_random_seed(0)
     layers = keras.layers
     front = [keras.Input((_FEATURES,)), layers.BatchNormalization(momentum=0.9)]
@@ -73,16 +74,11 @@ def _errors(is_ours: bool, tables: dict[str, Any], test: Any) -> dict[str, np.nd
         else keras.optimizers.Adam(rate, global_clipnorm=1)
     )
     model.compile(optimizer, "mse")
-    optimizer.build(model.trainable_variables)
-    weights, state = (
-        model.get_weights(),
-        [np.array(v.numpy()) for v in optimizer.variables],
-    )
+    restart = restarter(model)
     options = {"validation_data": test, "callbacks": [ClipRows()] * is_ours}
     errors = {}
     for name, (x, y) in tables.items():
-        model.set_weights(weights)
-        optimizer.set_weights(state)
+        restart()
         with contextlib.redirect_stdout(io.StringIO()):
             run = model.fit(x, y, _BATCH, _EPOCHS, verbose=0, **options)
         errors[name] = np.sqrt(run.history["val_loss"])

@@ -10,7 +10,7 @@ import keras
 from keras_clipada._backends import ops, rows
 from keras_clipada._backends.protocols.models import map_batch
 from keras_clipada._backends.protocols.rows import Count
-from keras_clipada._keras import internals, spying
+from keras_clipada._keras import internals, model_calls
 from keras_clipada._types import Condition, Tensor
 
 
@@ -33,7 +33,7 @@ def as_tensors(batch: Any) -> tuple[Any, Count]:
 
 
 def is_uneven(batch: Any, count: Count) -> Condition:
-    """Say whether its parts differ in length, which a trace may not have known."""
+    """Say whether the parts of a batch differ in their number of rows."""
     differs: Any = False
     for x in _parts(batch):
         differs = differs | (rows.count(x) != count)
@@ -76,7 +76,7 @@ def how_many(flags: Tensor) -> Tensor:
 
 
 def in_any(flags: list[Tensor], count: Count) -> Tensor:
-    """Say of each row whether one of these vectors flags it."""
+    """Say of each row whether any vector in `flags` is true for that row."""
     found = rows.positions(count) < 0
     for each in flags:
         found = found | rows.fitted(each, count)
@@ -88,7 +88,7 @@ def has_nonfinite(nest: Any, count: Count) -> Tensor:
 
 
 def may_have(x: Tensor, count: Count) -> bool:
-    """Return False only if it is known that `x` does not have so many rows."""
+    """Say whether `x` can have `count` rows. A trace may not know either number."""
     if not len(x.shape):
         return False
     counts = rows.count(x), count
@@ -96,9 +96,10 @@ def may_have(x: Tensor, count: Count) -> bool:
 
 
 def copy_sources(is_kept: Tensor) -> Tensor:
-    """Return each kept row's own position, and that of a kept row for each other.
+    """Return, for each place in the batch, the position of the row to put there.
 
-    Each kept row is copied before any is copied again, which keeps the variance.
+    A kept row stays. Copies of kept rows fill the other places, in turn, so that the
+    batch keeps its variance.
     """
     is_out = ops.cast(~is_kept, "int32")
     turns = (rows.running_sum(is_out) - is_out) % ops.maximum(ops.sum(1 - is_out), 1)
@@ -119,7 +120,7 @@ def rearranged(nest: Any, sources: Tensor) -> Any:
 
 
 def only(nest: Any, is_kept: Tensor) -> Any:
-    """Return the rows that are kept. This changes shapes, so no trace can do it."""
+    """Return only the kept rows. This changes shapes, so it cannot be compiled."""
     count = rows.count(is_kept)
     kept = rows.positions(count)[is_kept]
     return map_batch(partial(_with_mask, lambda x: rows.take(x, kept), count), nest)
@@ -129,5 +130,5 @@ def _with_mask(function: Callable[[Tensor], Tensor], count: Count, x: Any) -> An
     """Apply `function` to a tensor with so many rows, and to its Keras mask."""
     if not may_have(x, count):
         return x
-    mask = spying.mask_of(x)
-    return spying.masked(function(x), mask if mask is None else function(mask))
+    mask = model_calls.mask_of(x)
+    return model_calls.masked(function(x), mask if mask is None else function(mask))

@@ -3,14 +3,14 @@
 from typing import Any, NamedTuple
 
 from keras_clipada._backends import ops, rows
-from keras_clipada._screening import batches
-from keras_clipada._screening.probe import Response
+from keras_clipada._fit.screening import batches
+from keras_clipada._fit.screening.probe import Response
 from keras_clipada._types import Tensor
 
-# If the model fails on all rows of so many batches running, the rows are not the cause.
+# If the model fails on all rows of this many batches in a row, they are not the cause.
 # The model has diverged, or the probe misjudges it. Either way, Keras' step takes over.
 _FAILED_BATCHES = 3
-# A loss that names no row fails by chance in several batches running.
+# A loss that names no row can fail by chance in several batches in a row.
 _UNEXPLAINED_BATCHES = 20
 
 
@@ -18,8 +18,8 @@ class Faults(NamedTuple):
     """Vectors with an entry for each row. Exactly one of them holds for a row.
 
     Attributes:
-        is_sound: The model's response to it is finite.
-        bad_data: The response is not, and its data has a NaN or an infinity.
+        is_sound: The row's activations and loss are finite.
+        bad_data: They are not, and the row's data has a NaN or an infinity.
         bad_label: Its label is not one of the classes.
         bad_result: The model or the loss made a NaN or an infinity from finite data.
         unexplained: A loss of the whole batch is not finite, and no row shows why.
@@ -41,7 +41,7 @@ def find_faults(
     is_uneven: Any,
     failed_batches: Tensor,
 ) -> Faults:
-    """`failed_batches` counts those just before this one that had no sound row."""
+    """Classify the rows. The last `failed_batches` batches had no sound row."""
     fails, bad_label = response.fails, response.has_bad_label
     unexplained = fails & ~fails
     if response.is_shared_loss_finite is not None:

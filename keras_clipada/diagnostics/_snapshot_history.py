@@ -1,4 +1,4 @@
-"""What `ClipMonitor` makes of its snapshots: the logs, the trace and the spike."""
+"""Turns snapshots into `ClipMonitor`'s logs, trace and spike."""
 
 import math
 import warnings
@@ -14,7 +14,7 @@ Numbers: TypeAlias = dict[str, float]
 _ALARMING_SKIP_RUN = 10
 
 
-class Ledger:
+class SnapshotHistory:
     """Takes one optimizer's snapshots in order."""
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class Ledger:
         return self._last.batches
 
     def add(self, now: Snapshot, optimizer: ClipadaOptimizer) -> Numbers:
-        """Return the numbers for the epoch so far."""
+        """Add a snapshot, and return the logs of the epoch so far."""
         # On TensorFlow, the first batch builds the optimizer.
         self._names = self._names or [
             internals.path(v) for v in internals.model_variables(optimizer)

@@ -1,17 +1,17 @@
-"""What becomes of a finite row whose features or target are wild."""
+"""Decides whether a finite row with wild features or a wild target is kept."""
 
 from typing import NamedTuple
 
 from keras_clipada._backends import ops, rows
-from keras_clipada._screening import batches, events
-from keras_clipada._screening.events import History
-from keras_clipada._screening.probe import Response
-from keras_clipada._screening.suspects import Suspects
+from keras_clipada._fit.screening import batches, events
+from keras_clipada._fit.screening.events import History
+from keras_clipada._fit.screening.probe import Response
+from keras_clipada._fit.screening.suspects import Suspects
 from keras_clipada._types import Tensor
 
 # What counts as usual is never less than this, however well the other rows are fitted.
 _LEAST_USUAL = 0.25
-# In a small batch, the top tenth can all be bad. So many more may be, if suspects.
+# In a small batch the top tenth can all be bad, so up to this many more are ignored.
 _SPARE_RANKS = 5
 # Only a row that is left out has a weight of 0.
 _LEAST_WEIGHT = 1e-37
@@ -19,12 +19,12 @@ _LEAST_WEIGHT = 1e-37
 _GAP = 3
 
 
-class Wildness(NamedTuple):
+class Verdict(NamedTuple):
     """Vectors with an entry for each row, and what the batch adds to the `History`.
 
     Attributes:
-        weights: 0 if it is left out, below 1 if its loss is clipped, and otherwise 1.
-        is_spared: Whether it is wild, and has a weight of 1 because it may be signal.
+        weights: 0 for a row that is left out, below 1 for a clipped one, or else 1.
+        is_spared: Whether the row is wild, but is kept since it may be signal.
     """
 
     weights: Tensor
@@ -39,7 +39,7 @@ def weigh(
     is_sound: Tensor,
     factor: float,
     history: History,
-) -> Wildness:
+) -> Verdict:
     size = _over_usual(response.squares, is_sound, features.rows, factor)
     is_large, is_wild = size > factor, size > factor**2
     is_suspect = features.rows | targets.rows
@@ -75,13 +75,13 @@ def weigh(
     weights = ops.where(has_bad_target, clipped, 1.0)
     weights = ops.where(has_placeholder | has_bad_features, 0.0, weights)
     change = found.change._replace(gap=gap).packed()
-    return Wildness(ops.where(is_spared, 1.0, weights), is_spared, change)
+    return Verdict(ops.where(is_spared, 1.0, weights), is_spared, change)
 
 
 def _has_harmful_placeholder(
     features: Suspects, is_sound: Tensor, is_large: Tensor
 ) -> Tensor:
-    """If most rows with a placeholder are calm, the model takes it for padding."""
+    """Flag large rows with a placeholder, unless most such rows are not large."""
     large = batches.how_many(features.placeholders & is_large)
     calm = batches.how_many(features.placeholders & is_sound) - large
     return features.placeholders & is_large & (large >= calm)
@@ -90,11 +90,11 @@ def _has_harmful_placeholder(
 def _over_usual(
     measures: list[Tensor], counts: Tensor, is_suspect: Tensor, factor: float
 ) -> Tensor:
-    """For each suspect, return its largest measure over the usual value. Others get 0.
+    """For each suspect row, return its largest measure divided by the usual value.
 
-    The usual value is the 90th percentile of the rows that count, or in a small batch
-    down to the 75th. It is higher if a row that is no suspect comes near, as with a
-    sparse amount.
+    Other rows get 0. The usual value is the 90th percentile of the rows in `counts`, or
+    as low as the 75th in a small batch. It rises if a row that is no suspect has a
+    large measure too, as with a sparse amount.
     """
     is_suspect = is_suspect & counts
     if not measures:

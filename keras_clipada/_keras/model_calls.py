@@ -1,6 +1,5 @@
-"""Ways to see and to change what a model's parts do, for the length of a block."""
+"""Ways to see and to change what happens during one call of a model."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -8,9 +7,10 @@ from typing import Any
 
 import keras
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
-from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 from keras_clipada._keras import model_internals
+from keras_clipada._keras.global_state import get_stateless_scope
+from keras_clipada._keras.patching import copy_with, intercepted
 
 mask_of = get_keras_mask
 
@@ -22,7 +22,7 @@ def masked(x: Any, mask: Any) -> Any:
 
 
 class ScratchScope(keras.StatelessScope):
-    """Variables keep the values that they have outside, and writes are forgotten."""
+    """A scope in which variables read as they do outside, and writes are dropped."""
 
     def __init__(self, model: keras.Model) -> None:
         super().__init__(collect_losses=True)
@@ -31,54 +31,6 @@ class ScratchScope(keras.StatelessScope):
             self.state_mapping = {id(v): v.value for v in model.trainable_weights}
         if outer := get_stateless_scope():
             self.state_mapping |= outer.state_mapping
-
-
-class _Hook:
-    """TensorFlow's replicas are threads that take turns, each with its own handler."""
-
-    def __init__(self, method: Callable[..., Any], was_own: bool) -> None:
-        self.method, self.was_own = method, was_own
-        self.handlers: dict[int, Callable[..., Any]] = {}
-
-    def call(self, *args: Any, **kwargs: Any) -> Any:
-        if handler := self.handlers.get(threading.get_ident()):
-            return handler(self.method, *args, **kwargs)
-        return self.method(*args, **kwargs)
-
-
-_hooks: dict[tuple[int, str], _Hook] = {}
-# Models in several threads can share a layer.
-_hooks_lock = threading.Lock()
-
-
-def _unchanged(function: Any) -> Any:
-    return function
-
-
-@contextmanager
-def intercepted(
-    owner: Any,
-    name: str,
-    handler: Callable[..., Any],
-    decorate: Callable[[Any], Any] = _unchanged,
-) -> Iterator[None]:
-    """Have one object's method call `handler`, with the method as a first argument."""
-    key, thread = (id(owner), name), threading.get_ident()
-    with _hooks_lock:
-        if key not in _hooks:
-            _hooks[key] = _Hook(getattr(owner, name), name in vars(owner))
-            vars(owner)[name] = decorate(_hooks[key].call)
-        hook = _hooks[key]
-        hook.handlers[thread] = handler
-    try:
-        yield
-    finally:
-        with _hooks_lock:
-            del hook.handlers[thread]
-            if not hook.handlers:
-                del _hooks[key], vars(owner)[name]
-                if hook.was_own:
-                    vars(owner)[name] = hook.method
 
 
 def calls_of(
@@ -124,39 +76,16 @@ def keeping_numbers(layers: Sequence[keras.Layer]) -> Iterator[None]:
             attributes.update(numbers)
 
 
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Give one object another attribute or method, for all threads."""
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)
-
-
-def twin(loss: keras.losses.Loss, **attributes: Any) -> Any:
-    """Return a shallow copy with other attributes. Models may share the loss itself."""
-    # `copy.copy` would save the loss and load it again.
-    copy = object.__new__(type(loss))
-    vars(copy).update(vars(loss), **attributes)
-    return copy
-
-
 def losses_through(
-    model: keras.Model,
-    spy: Callable[..., Any],
-    decorate: Callable[[Any], Any] = _unchanged,
+    model: keras.Model, handler: Callable[..., Any], decorate: Any = None
 ) -> AbstractContextManager[None]:
-    """Have `spy(loss, y, predictions, weights)` stand in for each compiled loss."""
+    """Call `handler(loss, y, predictions, weights)` in place of each compiled loss."""
     group = model._compile_loss
     if group is None or not group.built:
         return nullcontext()
-    entries = [e._replace(loss=partial(spy, e.loss)) for e in group._flat_losses]
-    spied = partial(type(group).call, twin(group, _flat_losses=entries))
-    return intercepted(group, "call", lambda _, *args: spied(*args), decorate)
+    entries = [e._replace(loss=partial(handler, e.loss)) for e in group._flat_losses]
+    call = partial(type(group).call, copy_with(group, _flat_losses=entries))
+    return intercepted(group, "call", lambda _, *args: call(*args), decorate)
 
 
 def build_by_calling(model: keras.Model, batch: Any, training: bool) -> None:

@@ -10,23 +10,23 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from keras_clipada._backends import ops, rows
-from keras_clipada._screening import batches
+from keras_clipada._fit.screening import batches
 from keras_clipada._types import Tensor
 
 _PROOF = 100.0
-# The end of a column is one part in so many of the batch.
+# An end of a column is the highest or the lowest 1 / _PARTS of the batch.
 _PARTS = 16
 # In a large batch, one event would otherwise outweigh dozens of dirty rows.
 _BEST_ODDS = 64.0
 _MOST_COLUMNS = 512
-# A row counts once, however many epochs show it. It is known by one of so many numbers.
+# A row counts once, however many epochs show it. Its hash picks one of these slots.
 _SLOTS = 1021
 _BETS = 2 * _MOST_COLUMNS
 # The logarithm of each bet's winnings, and then the slots that have been seen.
 STATE_SIZE = _BETS + _SLOTS
 
 
-class Evidence(NamedTuple):
+class BettingResult(NamedTuple):
     """The mean `winnings` so far, which start at 1, and the `change` to the state."""
 
     winnings: Tensor
@@ -44,7 +44,7 @@ class BettingTest(NamedTuple):
         stake: The share of its winnings that each bet puts on the next row. The larger
             it is, the more of the wild rows must lie at one end.
         counts: Flags the rows that take part, wild or not.
-        slots: The number by which each row is known.
+        slots: Each row's hash.
         make_table: Returns the table, which most batches do not need.
     """
 
@@ -53,7 +53,7 @@ class BettingTest(NamedTuple):
     slots: Tensor
     make_table: Callable[[], Tensor]
 
-    def run(self, state: Tensor, is_wild: Tensor) -> Evidence:
+    def run(self, state: Tensor, is_wild: Tensor) -> BettingResult:
         is_new = is_wild & self.counts & (rows.take(state[-_SLOTS:], self.slots) == 0)
 
         def learn() -> Tensor:
@@ -68,10 +68,10 @@ class BettingTest(NamedTuple):
         # A column that is absent, or constant, has had no bet, and its logarithm is 0.
         bets = ops.maximum(batches.how_many(logs != 0), 1.0)
         gains = ops.expm1(ops.minimum(logs, 50.0))
-        return Evidence(1 + ops.sum(gains) / bets, change)
+        return BettingResult(1 + ops.sum(gains) / bets, change)
 
     def _log_winnings(self, table: Tensor, is_new: Tensor) -> Tensor:
-        """Return the logarithm of what these rows win at each column's upper end."""
+        """Return the logarithm of each bet's winnings on the new wild rows."""
         table = ops.where(self.counts[:, None], table, -math.inf)
         edge, top = edges(table, self.counts, _PARTS), rows.max(table, [0])
         # Where many rows share the largest value, as in a class, they are all the end.
@@ -85,9 +85,9 @@ class BettingTest(NamedTuple):
 
 
 def edges(table: Tensor, counts: Tensor, parts: int) -> Tensor:
-    """Return, for each column, the value that one in so many counting rows exceeds.
+    """Return each column's value that a share of 1 / `parts` of the rows exceeds.
 
-    The rows that do not count must hold -inf.
+    Only the rows in `counts` take part. The others must hold -inf.
     """
     padded = rows.with_row(table, -math.inf)
     top = rows.largest(padded, rows.count(table) // parts + 1)
@@ -95,6 +95,6 @@ def edges(table: Tensor, counts: Tensor, parts: int) -> Tensor:
 
 
 def slots(sums: Tensor) -> Tensor:
-    """Return a number for each row, given the sum of the sizes of its entries."""
+    """Return a hash of each row, from the sum of its entries' absolute values."""
     digits = 1e6 * ops.log(ops.minimum(1 + sums, 1e38))
     return ops.cast(digits, "int32") % _SLOTS

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 
 from keras_clipada._backends import ops, rows
+from keras_clipada._fit.screening import batches
 from keras_clipada._keras import internals
-from keras_clipada._screening import batches
 from keras_clipada._types import Tensor
 
 # Two sums agree if they differ by less than this share of the size of their terms.
@@ -38,11 +38,11 @@ def _update_and_subtract(
     update: Callable[..., Any],
     batch: Any,
 ) -> None:
-    """In a trace, shapes are fixed, and many metrics take no weights by row.
+    """Update the metrics for the kept rows only, without changing any shape.
 
-    But most keep sums over rows. So one good row fills the empty places, and its part
-    is then subtracted. A metric that proves to be no such sum, as R^2 over each batch,
-    gets the batch with its copies instead, which is close to the good rows alone.
+    Many metrics take no weights by row, but most keep sums over rows. So one good row
+    fills the empty places, and its part is then subtracted. A metric that is no such
+    sum, like R^2 over each batch, gets the batch with its copies instead.
     """
     places = rows.positions(rows.count(is_kept))
     one = rows.take(rows.order(ops.cast(~is_kept, "int32")), 0 * places)

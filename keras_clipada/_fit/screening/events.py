@@ -1,7 +1,7 @@
-"""Whether the wild rows of a data set are real events, by all batches so far.
+"""Decides, from all batches so far, whether wild rows are real events or dirt.
 
 A row in the wrong units has an ordinary target, and a real event does not. Likewise, a
-wild target is no accident if a feature or the model foretells it.
+wild target is no accident if a feature or the model predicts it.
 """
 
 import math
@@ -9,10 +9,10 @@ from functools import partial
 from typing import NamedTuple, Self
 
 from keras_clipada._backends import ops, rows
-from keras_clipada._screening import batches, betting
-from keras_clipada._screening.betting import BettingTest
-from keras_clipada._screening.probe import Response
-from keras_clipada._screening.suspects import Suspects
+from keras_clipada._fit.screening import batches, betting
+from keras_clipada._fit.screening.betting import BettingTest
+from keras_clipada._fit.screening.probe import Response
+from keras_clipada._fit.screening.suspects import Suspects
 from keras_clipada._types import Tensor
 
 # With this stake, one row in six with wild features must have an extreme target.
@@ -27,7 +27,7 @@ _CLASS_COLUMNS = 128
 _PARTS = 8
 # That scores 1, and any other wild target costs this. So three in five must score.
 _MISS = 1.5
-# The score must reach the first. The second bounds it, as the model goes on learning.
+# The score that is proof, and a bound on it, so that old batches can be outweighed.
 _ENOUGH, _MOST = 5.0, 20.0
 
 _SIZES = [betting.STATE_SIZE] * 3 + [1, 1]
@@ -67,7 +67,7 @@ def advanced(history: Tensor, change: Tensor) -> Tensor:
 
 
 class OddRows(NamedTuple):
-    """Flags by row. Only those that `may_be_real` take part, odd or not."""
+    """Flags for each row. The tests look only at the rows that `may_be_real`."""
 
     may_be_real: Tensor
     has_wild_features: Tensor
@@ -89,7 +89,7 @@ def find(
     size: Tensor,
     history: History,
 ) -> Finding:
-    """`size` has each suspect's activations over the usual ones."""
+    """Run the tests on a batch. `size` is each suspect's activations / the usual."""
     slots = betting.slots(_total_size(features.tables + targets.tables, 0 * size))
     target_table = partial(_target_table, targets, response.class_labels, size)
     feature_table = partial(_table, features.rows, features.tables)
@@ -129,9 +129,9 @@ def _total_size(tables: list[Tensor], zeros: Tensor) -> Tensor:
 
 
 def _target_table(targets: Suspects, labels: list[Tensor], size: Tensor) -> Tensor:
-    """Without targets, nothing can show a row to be dirt.
+    """Return the targets as a table, or each row's `size` if there are none.
 
-    Its own size then stands in, which soon passes the test, as an autoencoder's does.
+    Without targets, nothing can show that a row is dirt. Sizes soon pass the test.
     """
     classes = [_class_shares(y, rows.count(size)) for y in labels]
     return _table(targets.rows, classes + targets.tables or [size[:, None]])
@@ -146,7 +146,7 @@ def _class_shares(labels: Tensor, count: int) -> Tensor:
 
 
 def _table(is_suspect: Tensor, tables: list[Tensor]) -> Tensor:
-    """Join the tables, after columns for an event that can be in any of theirs."""
+    """Join the tables, after a column of suspects and each table's row extremes."""
     columns = [ops.cast(is_suspect, "float32")]
     for table in tables:
         columns += [rows.max(table, [1]), -rows.max(-table, [1])]

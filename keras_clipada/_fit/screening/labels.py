@@ -1,17 +1,18 @@
-"""Class labels that no output stands for. One backend raises, another ignores them."""
+"""Finds labels that are not one of the classes. Backends raise or ignore those."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
 
 from keras_clipada._backends import ops, rows
-from keras_clipada._keras import internals, model_internals, spying
-from keras_clipada._screening import batches
+from keras_clipada._fit.screening import batches
+from keras_clipada._keras import internals, model_calls, model_internals, patching
 from keras_clipada._types import Tensor
 
-# The loss of such a label. A NaN would outlast a mask or a weight of 0, and this does
-# not. It is still far below any real loss after other weights and means.
+# Such a label gets the first as its loss. Unlike NaN, a mask or a weight of 0 removes
+# it. After any other weights and means, it is still below the second.
 _MARK, STILL_MARKED = -1e30, -1e15
 # The labels with which sequences and images are usually padded.
 _PADDING = (-1, -100, 255)
@@ -43,7 +44,14 @@ def marked(
         is_allowed = is_class | _may_be_padding(y)
     is_allowed = keras.ops.reshape(is_allowed, keras.ops.shape(losses))
     values = ops.where(is_allowed, ops.cast(losses, "float32"), _MARK)
-    return spying.masked(values, spying.mask_of(losses))
+    return model_calls.masked(values, model_calls.mask_of(losses))
+
+
+def marking(loss: keras.losses.Loss, *arguments: Any) -> Any:
+    """Call a loss. A sparse cross-entropy then marks each impossible label."""
+    if is_sparse(loss):
+        loss = patching.copy_with(loss, call=partial(marked, loss, loss.call))
+    return loss(*arguments)
 
 
 def _may_be_padding(y: Tensor) -> Tensor:

@@ -1,27 +1,18 @@
 """Which rows of a batch are left out, and what weight the others get."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 
 from keras_clipada._backends import ops
 from keras_clipada._backends.protocols.rows import Count
-from keras_clipada._screening import batches
-from keras_clipada._screening.events import History
-from keras_clipada._screening.faults import Faults, find_faults
-from keras_clipada._screening.probe import Probe
-from keras_clipada._screening.suspects import suspects
-from keras_clipada._screening.wildness import Wildness, weigh
+from keras_clipada._fit.screening import batches
+from keras_clipada._fit.screening.events import History
+from keras_clipada._fit.screening.faults import Faults, find_faults
+from keras_clipada._fit.screening.probe import Probe
+from keras_clipada._fit.screening.suspects import suspects
+from keras_clipada._fit.screening.wildness import Verdict, weigh
 from keras_clipada._types import Tensor
-
-
-class Verdict(NamedTuple):
-    """`weights` is 0 for a row that is left out, and below 1 for a clipped one."""
-
-    weights: Tensor
-    faults: Faults
-    is_spared: Tensor
-    history_change: Tensor
 
 
 def judge(
@@ -31,8 +22,8 @@ def judge(
     factor: float | None,
     history: Tensor,
     failed_batches: Tensor,
-) -> Verdict:
-    """With no `factor`, nothing is wild. `history` is a packed `History`."""
+) -> tuple[Verdict, Faults]:
+    """Judge a batch, given a packed `History`. With no `factor`, no row is wild."""
     x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
     has_nonfinite = batches.has_nonfinite(batch, count)
     features = suspects(x, count, factor) if factor else None
@@ -48,6 +39,6 @@ def judge(
             past = History.of(history)
             wild = weigh(features, targets, response, faults.is_sound, factor, past)
     # Without a suspect, no row is wild.
-    wild = wild or Wildness(ops.cast(~is_suspect, "float32"), is_suspect, 0 * history)
+    wild = wild or Verdict(ops.cast(~is_suspect, "float32"), is_suspect, 0 * history)
     weights = ops.where(faults.is_sound | faults.unjudged, wild.weights, 0.0)
-    return Verdict(weights, faults, wild.is_spared, wild.history_change)
+    return wild._replace(weights=weights), faults

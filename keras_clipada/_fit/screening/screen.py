@@ -7,14 +7,17 @@ from typing import Any, NamedTuple, Self
 
 import keras
 
-from keras_clipada._backends import ops
-from keras_clipada._backends.protocols.fit import Decision, Screen
+from keras_clipada._backends import lists, ops
+from keras_clipada._backends.protocols.fit import ModelStep, StepWrapper
+from keras_clipada._fit.logs import repaired_logs
+from keras_clipada._fit.screening import batches, cleaning, events
+from keras_clipada._fit.screening.counts import Counts
+from keras_clipada._fit.screening.faults import Faults
+from keras_clipada._fit.screening.probe import Probe
+from keras_clipada._fit.screening.verdict import judge
+from keras_clipada._fit.screening.wildness import Verdict
 from keras_clipada._keras import internals, model_internals
-from keras_clipada._screening import batches, cleaning, events
-from keras_clipada._screening.counts import Counts
-from keras_clipada._screening.probe import Probe
-from keras_clipada._screening.verdict import Verdict, judge
-from keras_clipada._types import Tensor
+from keras_clipada._types import Condition, Tensor
 
 _UNUSED_LOSS = (
     "the loss of the model's own step, which is not the one from `compile`. It cannot "
@@ -23,7 +26,7 @@ _UNUSED_LOSS = (
 
 
 class _Tally(NamedTuple):
-    """What replicas add up. `idle_replicas` have rows, and keep none of them."""
+    """The counts that are summed over replicas. An idle replica keeps no row."""
 
     counts: Counts
     sound: Tensor
@@ -41,12 +44,14 @@ class _Tally(NamedTuple):
         return self.counts.rows - self.counts.left_out
 
 
-class RowScreen(Screen):
-    """With no `factor` it serves validation, and leaves out only non-finite rows.
+class RowScreen(StepWrapper):
+    """Keeps bad rows out of a step. With no `factor`, only non-finite rows are bad.
 
     Attributes:
-        blind_spots: What it could not judge. Each follows "is not watching".
+        blind_spots: What was not judged, as phrases to follow "is not watching".
     """
+
+    may_skip = True
 
     def __init__(self, model: keras.Model, factor: float | None) -> None:
         self._model, self._factor = model, factor
@@ -57,10 +62,22 @@ class RowScreen(Screen):
             self._counts = _zeros("rows", (len(Counts._fields),), "int")
             self._history = _zeros("history", (events.HISTORY_SIZE,), "float32")
             self._failed_batches = _zeros("failed_batches", (), "int")
+        self.own_variables = [self._counts, self._history, self._failed_batches]
+
+    def around(self, step: ModelStep, batch: Any) -> Any:
+        finding, total = step.inspect(self._examine, batch)
+        tally = _Tally.of(total)
+        touched = tally.counts.left_out + tally.counts.clipped
+        is_usable, is_clean = lists.for_branching(
+            tally.idle_replicas == 0, touched == 0
+        )
+        logs = step.run_if(is_usable, batch, self._cleaned, *finding, total, is_clean)
+        step.write(self._record, total)
+        return repaired_logs(self._model, logs, is_usable)
 
     def forget(self) -> None:
-        """Start on new data."""
-        for variable in self.own_variables():
+        """Clear the counts, and the evidence about wild rows."""
+        for variable in self.own_variables:
             variable.assign(keras.ops.zeros(variable.shape, variable.dtype))
 
     def reset_counts(self) -> None:
@@ -69,14 +86,13 @@ class RowScreen(Screen):
     def fetch(self) -> Counts:
         return Counts(*self._counts.numpy().tolist())
 
-    def own_variables(self) -> list[keras.Variable]:
-        return [self._counts, self._history, self._failed_batches]
-
-    def examine(self, batch: Any) -> tuple[tuple[Any, Tensor | None], Tensor]:
+    def _examine(self, batch: Any) -> tuple[tuple[Any, Tensor | None], Tensor]:
+        """Return the batch with its rows' weights, and this replica's `_Tally`."""
         history, failed = ops.read(self._history), ops.read(self._failed_batches)
         try:
             rows, count = batches.as_tensors(batch)
-            verdict = judge(self._probe, rows, count, self._factor, history, failed)
+            probe, factor = self._probe, self._factor
+            verdict, faults = judge(probe, rows, count, factor, history, failed)
         except Exception as error:
             # This ran the user's code in a way that Keras does not. If the fault is
             # that code's, the step raises the error again.
@@ -85,29 +101,24 @@ class RowScreen(Screen):
                 self.blind_spots.add(_failure(error))
             nothing = ops.cast([0.0] * (len(Counts._fields) + 2), "float32")
             return (batch, None), ops.concatenate([nothing, 0 * history])
-        return (rows, verdict.weights), _tally(verdict)
-
-    def decide(self, total: Tensor) -> Decision:
-        tally = _Tally.of(total)
-        touched = tally.counts.left_out + tally.counts.clipped
-        return Decision(total, tally.idle_replicas == 0, touched == 0)
+        return (rows, verdict.weights), _tally(verdict, faults)
 
     @contextmanager
-    def cleaned(
-        self, finding: tuple[Any, Tensor | None], decision: Decision
+    def _cleaned(
+        self, batch: Any, weights: Tensor | None, total: Tensor, is_clean: Condition
     ) -> Iterator[Any]:
-        batch, weights = finding
-        if weights is None or ops.peek(decision.is_clean):
+        """Give the batch without its bad rows, and have the losses weigh the rest."""
+        if weights is None or ops.peek(is_clean):
             yield batch
             return
-        tally = _Tally.of(decision.total)
+        tally = _Tally.of(total)
         share = ops.maximum(tally.kept, 1.0) / ops.maximum(tally.counts.rows, 1.0)
         with cleaning.weighing(self._model, weights, share) as used:
             yield batches.rearranged(batch, batches.copy_sources(weights > 0))
         if model_internals.compiled_losses(self._model) and not used:
             self.blind_spots.add(_UNUSED_LOSS)
 
-    def record(self, total: Tensor) -> None:
+    def _record(self, total: Tensor) -> None:
         tally = _Tally.of(total)
         counts, is_usable = tally.counts, tally.idle_replicas == 0
         change = counts._replace(
@@ -123,27 +134,14 @@ class RowScreen(Screen):
         failed = ops.read(self._failed_batches) + ops.cast(has_failed, dtype)
         ops.assign(self._failed_batches, ops.where(tally.sound > 0, 0, failed))
 
-    def logs(self, logs: Any, decision: Decision) -> Any:
-        if ops.peek(decision.is_usable) or not isinstance(logs, dict | None):
-            return logs
-        results = model_internals.metric_results(self._model)
-        if logs is None:
-            return results
-        return {
-            name: keras.ops.where(decision.is_usable, value, results[name])
-            if name in results
-            else value
-            for name, value in logs.items()
-        }
-
 
 def _zeros(name: str, shape: tuple[int, ...], dtype: str) -> keras.Variable:
     return keras.Variable("zeros", shape, dtype, trainable=False, name=name)
 
 
-def _tally(verdict: Verdict) -> Tensor:
+def _tally(verdict: Verdict, faults: Faults) -> Tensor:
     """Return one replica's `_Tally`, as a vector."""
-    faults, is_kept = verdict.faults, verdict.weights > 0
+    is_kept = verdict.weights > 0
     flags = Counts(
         rows=is_kept | ~is_kept,
         bad_data=faults.bad_data,

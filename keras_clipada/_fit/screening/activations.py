@@ -1,4 +1,4 @@
-"""How large each row's activations are, at each layer that a bad row can harm."""
+"""The size of each row's activations, at each layer that a bad row can harm."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,8 +10,8 @@ import keras
 
 from keras_clipada._backends import fit, ops, rows
 from keras_clipada._backends.protocols.rows import Count
-from keras_clipada._keras import internals, model_internals, spying
-from keras_clipada._screening import batches
+from keras_clipada._fit.screening import batches
+from keras_clipada._keras import internals, model_calls, model_internals
 from keras_clipada._types import Tensor
 
 # A score this low stands for "never", as in a mask that is added to logits.
@@ -67,10 +67,10 @@ def _has_unknown_statistics(layer: keras.Layer) -> bool:
 
 
 class Activations:
-    """What the layers show during one call of the model.
+    """Measures the activations during one call of the model.
 
     Attributes:
-        squares: For each layer, the mean square of what it works on, by row.
+        squares: For each layer, each row's mean square activation.
         hidden: The names of the layers that ran where nothing can be measured.
         is_complete: Whether each layer was seen, with the rows on its first axis.
     """
@@ -85,17 +85,19 @@ class Activations:
     @contextmanager
     def watching(self, layers: WatchedLayers) -> Iterator[None]:
         with ExitStack() as hooks:
-            for group, spy in (
+            for group, handler in (
                 (layers.stock, self._measure_inputs),
                 (layers.custom, self._measure_outputs),
                 (layers.normalizing, self._normalize),
             ):
                 for layer in group:
-                    hooks.enter_context(spying.calls_of(layer, partial(spy, layer)))
+                    hooks.enter_context(
+                        model_calls.calls_of(layer, partial(handler, layer))
+                    )
             for layer in layers.normalizing:
                 moments = partial(self._ordinary_moments, layer)
-                hooks.enter_context(spying.moments_of(layer, moments))
-            hooks.enter_context(spying.without_remat(layers.all))
+                hooks.enter_context(model_calls.moments_of(layer, moments))
+            hooks.enter_context(model_calls.without_remat(layers.all))
             yield
 
     def add_predictions(self, predictions: Any) -> None:
@@ -108,7 +110,7 @@ class Activations:
     def _measure_inputs(
         self, layer: keras.Layer, call: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        """A ReLU can hide a NaN from the output, but not from the kernel's gradient."""
+        """Measure a stock layer's inputs: a ReLU can hide a NaN from its output."""
         named = {k: v for k, v in kwargs.items() if "mask" not in k}
         for x in batches.numbers((args, named), "float"):
             self._add(layer, rows.mean_square(x, batches.other_axes(x)))
@@ -117,7 +119,7 @@ class Activations:
     def _measure_outputs(
         self, layer: keras.Layer, call: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        """The inputs say nothing, since a user's layer may take NaN for "missing"."""
+        """Measure a user's layer by its outputs, as it may accept NaN inputs."""
         result = call(*args, **kwargs)
         for x in batches.numbers(result, "float"):
             self._add(layer, _output_square(x))
@@ -147,7 +149,7 @@ class Activations:
         return ops.clip(result, -limit, limit)
 
     def _ordinary_moments(self, layer: Any, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean and variance of the rows that are finite and no suspects."""
+        """Return the mean and variance of the finite rows that are not suspects."""
         means, within = _moments_by_row(ops.cast(inputs, "float32"), layer.axis)
         is_finite = ~batches.any_in_row(~ops.isfinite(means * means + within))
         is_ordinary = is_finite & ~self._repeated(self._is_suspect, rows.count(inputs))
@@ -178,12 +180,12 @@ class Activations:
         each = self._entries_a_row(length)
         table = ops.reshape(rows.fitted(squares, count * each), (count, each))
         means = rows.mean(table, [1])
-        # Their order is a guess. So it blames no row whose data looks sound.
+        # Which row owns an entry is a guess, so rows with sound data get no blame.
         is_credible = self._has_nonfinite | self._is_suspect | (each == 1)
         self.squares.append(ops.where(ops.isfinite(means) | is_credible, means, 0.0))
 
     def _repeated(self, flags: Tensor, length: Count) -> Tensor:
-        """Return the rows' flags for a first axis of this length."""
+        """Repeat each row's flag, for a first axis with several entries a row."""
         each = self._entries_a_row(length)
         owners = rows.positions(self._count * each) // each
         return rows.fitted(rows.take(flags, owners), length)

@@ -1,40 +1,40 @@
 """Keeps non-finite values out of the state that layers update by themselves."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
 
 from keras_clipada._backends import fit, lists, ops
-from keras_clipada._backends.protocols.fit import Step, Watcher
+from keras_clipada._backends.protocols.fit import ModelStep, StepWrapper
 from keras_clipada._keras import internals, model_internals
 from keras_clipada._keras.model_link import StepFunction
 from keras_clipada._types import Tensor, Variable
 
-# For each layer, its variables with their values from before the step.
-_Written = list[list[tuple[Variable, Tensor]]]
+# One layer's variables, each with its value from before the step.
+_Pairs = list[tuple[Variable, Tensor]]
 
 
 def with_finite_state(model: keras.Model) -> StepFunction:
     """Return the model's `train_function`, with `LayerState` in it if it needs one."""
-    plain = fit.plain(model, "train")
-    step = keeping_state_finite(model, plain)
-    return model.train_function if step is plain else fit.function(model, step)
+    if wrappers := state_wrappers(model):
+        return fit.model_step(model, "train", wrappers).function()
+    return model.train_function
 
 
-def keeping_state_finite(model: keras.Model, step: Step) -> Step:
+def state_wrappers(model: keras.Model) -> list[StepWrapper]:
+    """Return a `LayerState`, unless the model is known to have no such state."""
     state = LayerState(model)
     state.find()
-    if state.is_complete and not state.groups:
-        return step
-    return fit.watched(model, state, step)
+    return [] if state.is_complete and not state.groups else [state]
 
 
-class LayerState(Watcher):
+class LayerState(StepWrapper):
     """Puts a layer's state back, if a number in it was finite and is no longer.
 
-    The state goes back whole: a variance that overflows comes with a mean that is
-    finite, and as wrong. Other layers keep theirs, since one that stores NaN to mean
-    "missing" must not stop them.
+    All of that layer's state goes back: if a variance overflows, the mean is wrong too.
+    Other layers keep their new state, since one may store NaN to mean "missing".
 
     Attributes:
         groups: The state of each layer that has some, as `find` last saw it.
@@ -46,6 +46,26 @@ class LayerState(Watcher):
         self._copies = fit.state_copies()
         self.groups: list[list[Variable]] = []
         self.is_complete = False
+
+    def around(self, step: ModelStep, batch: Any) -> Any:
+        with self.saved(step, batch) as before:
+            logs = step.run(batch)
+            step.write(self.restore, before)
+        return logs
+
+    @contextmanager
+    def saved(self, step: ModelStep, batch: Any) -> Iterator[list[Tensor]]:
+        """Give the state from before the step, and `restore` it after an error."""
+        step.build(batch)
+        if not self.is_complete:
+            self.find()
+        before = self._copies.take([v for group in self.groups for v in group])
+        try:
+            yield before
+        except BaseException:
+            if step.can_stop_half_way():
+                self.restore(before)
+            raise
 
     def find(self) -> None:
         groups, layers = [], model_internals.layers(self._model)
@@ -62,37 +82,32 @@ class LayerState(Watcher):
         self.groups = list(filter(None, groups))
         self.is_complete = all(layer.built for layer in layers)
 
-    def before(self) -> list[Tensor]:
-        if not self.is_complete:
-            self.find()
-        return self._copies.take([v for group in self.groups for v in group])
-
     def is_spoiled(self, before: list[Tensor]) -> Tensor:
+        """Say whether any number in the state was finite, and is no longer."""
         return _is_spoiled([pair for pairs in self._written(before) for pair in pairs])
 
-    def restore(self, before: list[Tensor], verdict: Any) -> None:
-        """If `verdict` holds, put back the state of all layers."""
-        written = self._written(before)
-        if not written:
+    def restore(self, before: list[Tensor], all_layers: Tensor | None = None) -> None:
+        """Put back each spoiled layer's state, and every layer's if `all_layers`."""
+        if not (written := self._written(before)):
             return
         now = [ops.read(variable) for pairs in written for variable, _ in pairs]
-        is_any = ops.any(~are_finite(now))
-        if self._copies.may_hold(is_any if verdict is None else is_any | verdict):
+        is_needed = _or(ops.any(~are_finite(now)), all_layers)
+        if lists.for_branching(is_needed)[0] is not False:
             for pairs in written:
-                is_own = _is_spoiled(pairs)
-                lists.assign_if(is_own if verdict is None else is_own | verdict, pairs)
+                lists.assign_if(_or(_is_spoiled(pairs), all_layers), pairs)
 
-    def restore_after_error(self, before: list[Tensor]) -> None:
-        self.restore(before, None)
-
-    def _written(self, before: list[Tensor]) -> _Written:
+    def _written(self, before: list[Tensor]) -> list[_Pairs]:
         copies, is_written = iter(before), self._copies.is_written
         each = [[(v, next(copies)) for v in group] for group in self.groups]
         written = [[pair for pair in pairs if is_written(*pair)] for pairs in each]
         return list(filter(None, written))
 
 
-def _is_spoiled(pairs: list[tuple[Variable, Tensor]]) -> Tensor:
+def _or(condition: Tensor, other: Tensor | None) -> Tensor:
+    return condition if other is None else condition | other
+
+
+def _is_spoiled(pairs: _Pairs) -> Tensor:
     is_nonfinite = ~are_finite([ops.read(v) for v, _ in pairs])
     if ops.peek(is_any := ops.any(is_nonfinite)) is False:
         return is_any
@@ -100,7 +115,7 @@ def _is_spoiled(pairs: list[tuple[Variable, Tensor]]) -> Tensor:
 
 
 def are_finite(values: list[Any]) -> Tensor:
-    """Return one vector for all entries, so that one test serves every variable."""
+    """Say of each entry of all these tensors whether it is finite, in one vector."""
     if len({x.dtype for x in values}) != 1:
         dtype = internals.wide_dtype(values)
         values = [ops.cast(x, dtype) for x in values or [0.0]]

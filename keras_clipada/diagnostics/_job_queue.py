@@ -14,9 +14,10 @@ _LOCK = threading.RLock()
 _LONGEST_DELAY = 0.1
 
 
-class Backlog(Generic[Result]):
-    """Each job has the number of its first batch, and is asked for by its last.
+class JobQueue(Generic[Result]):
+    """Jobs, one for each execution of the train function, that are run in order.
 
+    A job is added under its first batch's number, and asked for by its last batch's.
     Keras can end several executions at once in its threads, and a later one first.
     """
 
@@ -39,8 +40,8 @@ class Backlog(Generic[Result]):
                     return self._results.pop(number)
             return None
 
-    def pass_over(self, last_batch: int) -> None:
-        """Have the jobs up to this batch's done soon. Many at once cost less."""
+    def run_soon(self, last_batch: int) -> None:
+        """Run the jobs up to this batch soon, together, and drop their results."""
         if (now := time.monotonic()) >= self._due:
             self._due = now + _LONGEST_DELAY
             with _LOCK:

@@ -7,10 +7,10 @@ import keras
 
 from keras_clipada._backends import ops, rows
 from keras_clipada._backends.protocols.rows import Count
-from keras_clipada._keras import model_internals, spying
-from keras_clipada._screening import batches
-from keras_clipada._screening.activations import Activations, WatchedLayers
-from keras_clipada._screening.losses import Losses
+from keras_clipada._fit.screening import batches
+from keras_clipada._fit.screening.activations import Activations, WatchedLayers
+from keras_clipada._fit.screening.losses import Losses
+from keras_clipada._keras import model_calls, model_internals
 from keras_clipada._types import Tensor
 
 _HIDDEN_LAYERS = (
@@ -28,15 +28,15 @@ _NO_LOSS = (
 
 
 class Response(NamedTuple):
-    """Vectors with an entry for each row, unless it says otherwise.
+    """What a probe has measured. Most fields have an entry for each row.
 
     Attributes:
-        squares: For each layer that learns, the mean square of what it works on.
+        squares: For each layer that learns, the mean square activation.
         losses: The size of each loss that is given by row, before any weights.
         class_labels: The targets of each sparse cross-entropy.
         has_bad_label: Whether a label is not one of the classes.
         fails: Whether a square, a loss or a term from `add_loss` is not finite.
-        is_shared_loss_finite: One condition for all losses that name no row, or None.
+        is_shared_loss_finite: For the losses that give one number a batch, if any.
         predictions: The model's outputs.
         is_rough: Whether the step may be finite for a row that fails here.
     """
@@ -54,10 +54,10 @@ class Response(NamedTuple):
 class Probe:
     """Runs the model in inference mode, in which no row can spoil or hide another.
 
-    If it `trains`, `BatchNormalization` gets the statistics of the ordinary rows.
+    With `trains`, `BatchNormalization` gets the statistics of the ordinary rows.
 
     Attributes:
-        blind_spots: What it could not measure. Each follows "is not watching".
+        blind_spots: What was not measured, as phrases to follow "is not watching".
     """
 
     def __init__(self, model: keras.Model, trains: bool) -> None:
@@ -75,14 +75,14 @@ class Probe:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
         seen, losses = Activations(count, is_suspect, has_nonfinite), Losses(count)
         with (
-            spying.ScratchScope(model) as scope,
-            spying.keeping_numbers(layers.all),
+            model_calls.ScratchScope(model) as scope,
+            model_calls.keeping_numbers(layers.all),
             rows.without_side_effects(layers.all),
         ):
             with seen.watching(layers):
                 predictions = model_internals.predict(model, x)
             added = list(scope.losses)
-            with spying.losses_through(model, losses.measure), rows.lenient():
+            with model_calls.losses_through(model, losses.measure), rows.lenient():
                 loss = model_internals.loss(model, x, y, predictions, sample_weight)
         if not seen.is_complete:
             seen.add_predictions(predictions)

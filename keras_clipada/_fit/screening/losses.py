@@ -7,8 +7,8 @@ import keras
 
 from keras_clipada._backends import ops, rows
 from keras_clipada._backends.protocols.rows import Count
-from keras_clipada._keras import spying
-from keras_clipada._screening import batches, labels
+from keras_clipada._fit.screening import batches, labels
+from keras_clipada._keras import model_calls, patching
 from keras_clipada._types import Tensor
 
 # With these, a label of -999 pulls as a squared error of 999 would, whatever its loss.
@@ -23,11 +23,11 @@ _OVERFLOW = 3e38
 
 
 class Losses:
-    """What the losses show during one call of them.
+    """Measures the compiled losses during one call of them.
 
     Attributes:
         sizes: For each loss that is given by row, its size before any weights.
-        shared: The values of the other losses, which name no row.
+        shared: The values of the other losses, which give one number a batch.
         bad_labels: For each sparse cross-entropy, the rows with an impossible label.
         class_labels: The targets of each sparse cross-entropy.
     """
@@ -40,7 +40,7 @@ class Losses:
         self._count = count
 
     def measure(self, loss: Any, y: Any, predictions: Any, weights: Any) -> Tensor:
-        """Stand in for one loss."""
+        """Take the place of one loss: record its values by row, and sum them."""
         values, is_unreduced = _values(loss, y, predictions, weights)
         if not is_unreduced or not batches.may_have(values, self._count):
             self.shared.append(values)
@@ -64,7 +64,7 @@ def _values(loss: Any, y: Any, predictions: Any, weights: Any) -> tuple[Tensor, 
 
     A loss that overrides `__call__` may not use `call`, and its rows cannot be weighed.
     """
-    unreduced, calls = spying.twin(loss, reduction=None), []
+    unreduced, calls = patching.copy_with(loss, reduction=None), []
     own_call = unreduced.call
 
     def call(y: Any, predictions: Any, *args: Any, **kwargs: Any) -> Any:
@@ -83,11 +83,11 @@ def _values(loss: Any, y: Any, predictions: Any, weights: Any) -> tuple[Tensor, 
 
 
 def _without_overflow(values: Any, y: Any) -> Any:
-    """Let a mask remove the loss of a padding such as 1e20. Its gradient is then 0."""
+    """Make the loss of a huge target finite, so that a mask can still remove it."""
     if not (batches.numbers(values, "float32") and rows.is_tensor(y) and len(y.shape)):
         return values
     is_huge = batches.any_in_row(abs(y) > math.sqrt(_OVERFLOW) / 2)
     is_huge = is_huge & ~batches.any_in_row(~ops.isfinite(y))
     is_huge = batches.along_rows(rows.fitted(is_huge, rows.count(values)), values)
     finite = ops.where(is_huge & (values == math.inf), _OVERFLOW, values)
-    return spying.masked(finite, spying.mask_of(values))
+    return model_calls.masked(finite, model_calls.mask_of(values))

@@ -13,8 +13,8 @@ from typing import Any
 import keras
 
 from keras_clipada._backends import ops, rows
-from keras_clipada._keras import internals, model_internals, spying
-from keras_clipada._screening import batches, metrics
+from keras_clipada._fit.screening import batches, metrics
+from keras_clipada._keras import internals, model_calls, model_internals, patching
 from keras_clipada._types import Tensor
 
 
@@ -22,9 +22,9 @@ from keras_clipada._types import Tensor
 def weighing(
     model: keras.Model, weights: Tensor, share: Tensor
 ) -> Iterator[list[keras.losses.Loss]]:
-    """Weigh the rows in the compiled losses. `share` of all replicas' rows is kept.
+    """Weigh the rows in the compiled losses, and yield a list of the losses used.
 
-    The list that this gives gains each loss when the step uses it.
+    `share` is the share of the rows that are kept, over all replicas.
     """
     used: list[keras.losses.Loss] = []
 
@@ -41,9 +41,9 @@ def weighing(
         for group in model_internals.compiled_metrics(model)
     ]
     with ExitStack() as hooks:
-        hooks.enter_context(spying.losses_through(model, weigh, rows.uncompiled))
+        hooks.enter_context(model_calls.losses_through(model, weigh, rows.uncompiled))
         for owner, handler in handlers:
-            hook = spying.intercepted(owner, "update_state", handler, rows.uncompiled)
+            hook = patching.intercepted(owner, "update_state", handler, rows.uncompiled)
             hooks.enter_context(hook)
         yield used
 
@@ -60,7 +60,10 @@ def _weighted_loss(
         values = loss.call(*args, **kwargs)
         if not rows.is_tensor(values) or not len(values.shape):
             return values
-        factors, masks = weights, [spying.mask_of(predictions), spying.mask_of(values)]
+        factors, masks = (
+            weights,
+            [model_calls.mask_of(predictions), model_calls.mask_of(values)],
+        )
         if loss.reduction not in ("sum", "none", None):
             by_weight = loss.reduction == "mean_with_sample_weight"
             parts = [*masks, sample_weight if by_weight else None]
@@ -68,9 +71,11 @@ def _weighted_loss(
         # Values that are not by row stay as they are.
         factors = rows.fitted(factors, rows.count(values), 1)
         factors = ops.cast(factors, internals.dtype_of(values))
-        return spying.masked(values * batches.along_rows(factors, values), masks[1])
+        return model_calls.masked(
+            values * batches.along_rows(factors, values), masks[1]
+        )
 
-    return spying.twin(loss, call=call)(y, predictions, sample_weight)
+    return patching.copy_with(loss, call=call)(y, predictions, sample_weight)
 
 
 def _mean_correction(is_kept: Tensor, share: Tensor, parts: list[Any]) -> Tensor:

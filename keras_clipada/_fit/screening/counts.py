@@ -7,9 +7,9 @@ class Counts(NamedTuple):
     """Numbers of rows. `faults.py` describes the reasons that are not given here.
 
     Attributes:
-        wild: Left out for features that make its activations or its loss wild.
+        wild: Left out, because their features make activations or the loss wild.
         stranded: Good, but in a batch of which one replica had no good row.
-        spared: Wild, and kept whole because it may be signal.
+        spared: Wild, and kept whole because they may be signal.
     """
 
     rows: Any = 0

@@ -1,20 +1,20 @@
-"""The rows that hold a number which is out of place in its column.
+"""Finds suspects: the rows that hold a number which is out of place in its column.
 
-This says only where to look. A row is not touched unless the model's response to it
-is wild as well, so a long tail under a logarithm does no harm. And a wild response
-alone is not enough, so a rare class or a sparse amount does none either.
+A suspect is touched only if its activations or its loss are wild as well, so a long
+tail under a logarithm does no harm. And only suspects are ever called wild, so a rare
+class or a sparse amount does no harm either.
 """
 
 from typing import Any, NamedTuple
 
 from keras_clipada._backends import ops, rows
 from keras_clipada._backends.protocols.rows import Count
-from keras_clipada._screening import batches
+from keras_clipada._fit.screening import batches
 from keras_clipada._types import Tensor
 
-# The quartiles are those of so many rows of the batch.
+# The quartiles are taken over this many rows of the batch.
 _SAMPLE = 64
-# They need so many entries other than 0, which is in place anywhere.
+# A column needs this many entries other than 0. A 0 is never out of place.
 _FEWEST = 4
 # The fences stand `factor` times this beyond the quartiles, in widths of the column.
 _FENCE = 0.25
@@ -27,12 +27,12 @@ _PLACEHOLDERS = (-99, -999, -9999, -99999, -999999)
 
 
 class Suspects(NamedTuple):
-    """What the numbers of a batch show by themselves.
+    """What the features or the targets of a batch show, without the model.
 
     Attributes:
         rows: Says of each row whether it is a suspect.
-        far: And whether it is far beyond a fence.
-        placeholders: And whether it holds a number such as -999.
+        far: Whether each row is far beyond a fence.
+        placeholders: Whether each row holds a number such as -999.
         skew: The largest ratio between the quartiles of a positive column.
         tables: The columns that were looked at. They are finite.
     """
@@ -58,7 +58,7 @@ def suspects(nest: Any, count: Count, factor: float) -> Suspects:
 
 
 def as_table(x: Tensor, count: Count) -> Tensor:
-    """An image or a sequence becomes the highest and lowest value of each channel."""
+    """Return a row of numbers for each row. An image gives each channel's range."""
     x = _finite(ops.cast(x, "float32"))
     if len(x.shape) > 2:
         inner = batches.other_axes(x)[:-1]
@@ -89,7 +89,7 @@ def _in_table(table: Tensor, count: Count, factor: float) -> Suspects:
 
 
 def _quartile(sample: Tensor, filled: Tensor) -> Tensor:
-    """Return the upper one of each column's entries other than 0."""
+    """Return the upper quartile of each column's entries other than 0."""
     ranks = _SAMPLE // 4 + 1
     top = rows.largest(ops.where(sample != 0, sample, -float("inf")), ranks)
     is_it = rows.positions(ranks)[:, None] == filled // 4

@@ -1,0 +1,1 @@
+"""The work around Keras' train step. Start at `dispatcher.py`."""
