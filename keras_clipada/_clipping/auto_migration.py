@@ -1,11 +1,11 @@
 """Converts an older state of `"auto"`, so that the next step is much as it would be.
 
-This runs inside the step, the only place that every way to load a state leads to. It is
-in a branch that a new run never takes. `auto_state.py` has the layouts.
+This runs inside the step, the only place that every way to load a state leads to. A new
+state is all zeros, and is converted as format 1. A branch around this would take longer
+to compile, and save next to no time. `auto_state.py` has the layouts.
 """
 
 from collections.abc import Sequence
-from functools import partial
 
 from keras_clipada._backends import ops
 from keras_clipada._clipping import auto, auto_state
@@ -17,7 +17,6 @@ from keras_clipada._clipping.auto_state import (
     AutoState,
 )
 from keras_clipada._clipping.bias import Evidence
-from keras_clipada._keras.internals import dtype_of
 from keras_clipada._types import Tensor
 
 _SECOND = -2.0
@@ -26,28 +25,18 @@ _FALL_POWER, _FREE_FALL = 6.0, 0.7
 _TINY = 1e-30
 
 
-def is_outdated(stored: Sequence[Tensor], merges: bool) -> Tensor:
-    """Say which rows `up_to_date` would change."""
+def is_old(stored: Sequence[Tensor], merges: bool) -> Tensor:
+    """Say which rows `upgrade` would change."""
     return stored[3] > (MERGED if merges else APART)
 
 
-def up_to_date(
+def upgrade(
     stored: Sequence[Tensor], ceiling: float | None, merges: bool
 ) -> Sequence[Tensor]:
-    """Return the state in format 3. `merges` says that all rows follow one norm."""
-    count, median, boost, mark, chance, vector = stored
-    is_new = (count == 0) & (mark == 0)
-    first = ops.cast(auto_state.first_vector(ceiling or 1.0), dtype_of(vector))
-    mark = ops.where(is_new, MERGED if merges else APART, mark)
-    vector = ops.where(is_new[..., None], first, vector)
-    started: Sequence[Tensor] = [count, median, boost, mark, chance, vector]
-    convert = partial(_converted, stored, ceiling, merges)
-    return ops.compute_if(ops.any(is_outdated(started, merges)), convert, started)
+    """Return the state in format 3.
 
-
-def _converted(
-    stored: Sequence[Tensor], ceiling: float | None, merges: bool
-) -> Sequence[Tensor]:
+    `ceiling` is the rule's. `merges` says that all rows follow the global norm.
+    """
     old, fall = _read(stored)
     level, gain, size = _last_clipping(old, fall, ceiling)
     zero, seen = 0 * old.seen, ops.max(old.seen)
@@ -71,7 +60,7 @@ def _converted(
         evidence=Evidence(0 * old.evidence.drift, zero, zero, zero, zero, zero),
         mark=mark,
     )
-    return auto_state.choose(is_outdated(stored, merges), auto_state.pack(new), stored)
+    return auto_state.choose(is_old(stored, merges), auto_state.pack(new), stored)
 
 
 def _read(stored: Sequence[Tensor]) -> tuple[AutoState, Tensor]:

@@ -8,8 +8,8 @@ Keras loads variables by position, so every format has five scalars and 32 numbe
                                             far, recent: 5]
 
 A mass is never negative, and a mark is -3 or less, so the fourth scalar tells them
-apart. A new state is all zeros. An optimizer whose `clip_mode` is `"variable"`, if only
-by default, has a row for each variable. `auto_migration.py` converts old formats.
+apart. An optimizer that was made with `clip_mode="variable"`, or has that as its
+default, has a row of these for each variable. `auto_migration.py` converts old formats.
 """
 
 from collections.abc import Sequence
@@ -75,11 +75,6 @@ def pack(state: AutoState) -> list[Tensor]:
     scalars = [x[..., None] for x in (lean, reversals, mass, state.ceiling, far)]
     vector = ops.concatenate([drift, *scalars, state.recent])
     return [state.seen, state.median, state.boost, state.mark, chance, vector]
-
-
-def first_vector(ceiling: float) -> list[float]:
-    """Return the 32 numbers of a state that has seen no norm."""
-    return [0.0] * (sample.SIZE + 3) + [ceiling] + [0.0] * (1 + RECENT)
 
 
 def choose(

@@ -94,9 +94,9 @@ class AutoClipper(Clipper):
         direction = self._sample.direction(measured.gradients, norms)
         merges, assumptions = self._merges, []
         if measured.assume_no_overflow:
-            assumptions = [~ops.any(auto_migration.is_outdated(state, merges))]
+            assumptions = [~ops.any(auto_migration.is_old(state, merges))]
         else:
-            state = auto_migration.up_to_date(state, traits.ceiling, merges)
+            state = auto_migration.upgrade(state, traits.ceiling, merges)
         before = auto_state.unpack(state)
         norm = norms.value + 0 * before.seen if merges else norms.value
         followed = auto.follow(before, norm, direction, traits, dtype)

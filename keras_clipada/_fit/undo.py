@@ -50,25 +50,29 @@ class Undo(StepWrapper):
     def around(self, step: ModelStep, batch: Any) -> Any:
         with self._state.saved(step, batch) as state:
             losses, metrics = self._metric_variables()
-            copies = (
-                list(map(ops.read_copy, x)) for x in (losses, metrics, self._runs)
+            before = _Before(
+                state,
+                losses=list(map(ops.read_copy, losses)),
+                metrics=list(map(ops.read_copy, metrics)),
+                skip_runs=list(map(ops.read_copy, self._runs)),
+                scales=[scale.before() for scale in self._scales],
             )
-            scales = [scale.before() for scale in self._scales]
-            before = _Before._make([state, *copies, scales])
             # The NaN of an earlier batch that was kept would hide this batch's loss.
             step.write(partial(_clear_nonfinite, losses))
 
             logs = step.run(batch)
 
-            verdict = step.on_any_replica(self._judge(losses, before))
-            if ops.peek(verdict[2]) is False:
+            flags = step.on_any_replica(self._judge(losses, before))
+            if ops.peek(flags[2]) is False:  # Nothing needs restoring.
                 return logs
-            step.write(partial(self._restore, losses, metrics), before, verdict)
+            has_bad_loss, is_bad_batch = flags[0], flags[1]
+            restore = partial(self._restore, losses, metrics)
+            step.write(restore, before, has_bad_loss, is_bad_batch)
         was_finite = ~ops.any(~are_finite(before.losses))
-        return repaired_logs(self._model, logs, ~verdict[1] & was_finite)
+        return repaired_logs(self._model, logs, ~is_bad_batch & was_finite)
 
     def _metric_variables(self) -> tuple[list[Variable], list[Variable]]:
-        """Return those of the losses' means, and those of the other metrics."""
+        """Return the variables of the logged losses, and of the other metrics."""
         losses, metrics = list[Variable](), list[Variable]()
         for metric in self._model.metrics:
             (losses if "loss" in metric.name else metrics).extend(metric.variables)
@@ -88,17 +92,16 @@ class Undo(StepWrapper):
         losses: list[Variable],
         metrics: list[Variable],
         before: _Before,
-        verdict: Tensor,
+        has_bad_loss: Tensor,
+        is_bad_batch: Tensor,
     ) -> None:
-        has_bad_loss, is_bad_batch = verdict[0], verdict[1]
         self._state.restore(before.state, all_layers=is_bad_batch)
         old = zip(losses + metrics, before.losses + before.metrics, strict=True)
         lists.assign_if(is_bad_batch, old)
         for variable, total in zip(losses, before.losses, strict=True):
             # Bring back what `_clear_nonfinite` took out.
-            ops.assign(
-                variable, ops.where(_is_finite(total), ops.read(variable), total)
-            )
+            now = ops.read(variable)
+            ops.assign(variable, ops.where(_is_finite(total), now, total))
         ops.add(self.kept, ops.cast(has_bad_loss & ~is_bad_batch, self.kept.dtype))
         for scale, found in zip(self._scales, before.scales, strict=True):
             if scale.wrapper.built:

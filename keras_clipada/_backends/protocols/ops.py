@@ -10,7 +10,6 @@ from keras_clipada._backends.protocols.fused import FusedUpdate
 from keras_clipada._types import Condition, Operand, Shape, Tensor, Variable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Result = TypeVar("Result", Tensor, Sequence[Tensor])
 
 
 class Backend(Protocol):
@@ -34,8 +33,8 @@ class Backend(Protocol):
         """Say whether Python can read `x`, which it cannot during a trace."""
 
     def compute_if(
-        self, condition: Tensor, compute: Callable[[], Result], otherwise: Result, /
-    ) -> Result:
+        self, condition: Tensor, compute: Callable[[], Tensor], otherwise: Tensor, /
+    ) -> Tensor:
         """Return `compute()` or `otherwise`. On a GPU, `compute` always runs."""
 
     # Reductions. Those on rows take the last axis, and the others all entries.

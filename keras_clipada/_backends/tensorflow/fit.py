@@ -102,9 +102,7 @@ def _only_if(condition: Any, take: Callable[[], Any]) -> Any:
     # These replicas are threads, which cannot meet inside a branch. So the branch goes
     # around all of them, as it does in Keras' `LossScaleOptimizer`.
     def merged(strategy: tf.distribute.Strategy, condition: Any, take: Any) -> Any:
-        on_all = partial(
-            strategy.extended.call_for_each_replica, lambda f: f(), (take,)
-        )
+        on_all = partial(strategy.extended.call_for_each_replica, lambda f: f(), [take])
         return _branch(strategy.experimental_local_results(condition)[0], on_all)
 
     return tf.distribute.get_replica_context().merge_call(merged, (condition, take))

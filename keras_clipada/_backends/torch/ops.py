@@ -95,8 +95,7 @@ def pick(gradient: torch.Tensor, shape: Shape, at: tuple[int, ...]) -> Tensor:
 def compute_if(condition: Any, compute: Callable[[], Any], otherwise: Any) -> Any:
     if condition.is_cpu:
         return compute() if condition else otherwise
-    select = partial(torch.where, condition)
-    return keras.tree.map_structure(select, compute(), otherwise)
+    return torch.where(condition, compute(), otherwise)
 
 
 def split_rows(gradient: Tensor) -> tuple[Tensor, None]:

@@ -52,9 +52,8 @@ def replaced(
     values: Sequence[Any], indices: list[int], kernel: Callable[[list[Any]], Any]
 ) -> list[Any]:
     """Return `values`, with those at `indices` put through a kernel for lists."""
-    if not indices:
-        return list(values)
-    new = dict(zip(indices, kernel([values[i] for i in indices]), strict=True))
+    results = kernel([values[i] for i in indices]) if indices else ()
+    new = dict(zip(indices, results, strict=True))
     return [new.get(i, x) for i, x in enumerate(values)]
 
 
