@@ -35,6 +35,12 @@ class Ratio(NamedTuple):
     log: float
     error: float
 
+    @classmethod
+    def of(cls, gaps: np.ndarray) -> "Ratio":
+        """Summarize each seed's difference of logarithms. One seed gives no error."""
+        error = gaps.std(ddof=1) / len(gaps) ** 0.5 if len(gaps) > 1 else 0.0
+        return cls(gaps.mean(), error)
+
     def __str__(self) -> str:
         value = np.exp(self.log)
         text = f"{value:.2f}" if value < 10 else f"{value:,.0f}"
@@ -46,8 +52,7 @@ def ratios(own: np.ndarray, peer: np.ndarray, view: View) -> list[Ratio]:
     """Compare two contenders seed by seed."""
     lost = _LOST * np.nanmin([own, peer])
     views = (view(np.log(np.fmin(losses, lost))) for losses in (own, peer))
-    gaps = (a - b for a, b in zip(*views, strict=True))
-    return [Ratio(each.mean(), each.std(ddof=1) / len(each) ** 0.5) for each in gaps]
+    return [Ratio.of(a - b) for a, b in zip(*views, strict=True)]
 
 
 def table(

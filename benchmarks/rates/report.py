@@ -15,10 +15,8 @@ _CAPPED = "ClipAdam, capped"
 
 
 def _ratio(own: np.ndarray, peer: np.ndarray) -> Ratio:
-    """Compare seed by seed. One seed gives no error."""
-    gaps = own - peer[: len(own)]
-    error = gaps.std(ddof=1) / len(gaps) ** 0.5 if len(gaps) > 1 else 0.0
-    return Ratio(gaps.mean(), error)
+    """Compare seed by seed."""
+    return Ratio.of(own - peer[: len(own)])
 
 
 def _worst(ratios: Iterable[Ratio], allowed: float) -> str:

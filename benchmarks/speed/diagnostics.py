@@ -13,6 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from benchmarks.speed.encoders import backbone, classifier, token_rows
 from benchmarks.speed.parts import epoch_seconds, interleaved, seconds
 from keras_clipada import ClipAdam, ClipMonitor, NonFiniteGuard, gradient_outliers
 from keras_clipada._keras.model_link import another_train_function
@@ -84,18 +85,9 @@ def callback_costs(
 
 
 def albert_task(rows: int, tokens: int) -> tuple[keras.Model, Any, np.ndarray]:
-    from keras_hub import models
-
-    backbone = models.AlbertBackbone(30_000, 12, 12, 128, 768, 3072)
-    task = models.AlbertTextClassifier(backbone, num_classes=2)
-    model = keras.Model(task.input, task.output)
+    model = classifier(backbone("albert")())
     model.compile(ClipAdam(1e-5), LOGITS)
-    x = {
-        "token_ids": RNG.integers(30_000, size=(rows, tokens), dtype="int32"),
-        "segment_ids": np.zeros((rows, tokens), "int32"),
-        "padding_mask": np.ones((rows, tokens), "int32"),
-    }
-    return model, x, RNG.integers(2, size=rows)
+    return model, *token_rows(rows, tokens)
 
 
 def resnet() -> str:

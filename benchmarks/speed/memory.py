@@ -15,9 +15,9 @@ from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 
-from benchmarks.speed.diagnostics import LOGITS, RNG
+from benchmarks.speed.diagnostics import LOGITS
+from benchmarks.speed.encoders import backbone, classifier, token_rows
 from benchmarks.speed.parts import in_a_fresh_process, peak_megabytes
 from keras_clipada import ClipAdam, ClipRAdaGradD
 
@@ -31,14 +31,6 @@ OPTIMIZERS: dict[str, Callable[[float], keras.optimizers.Optimizer]] = {
 }
 
 
-def backbone(name: str) -> Callable[[], keras.Model]:
-    from keras_hub import models
-
-    if name == "albert":
-        return partial(models.AlbertBackbone, 30_000, 12, 12, 128, 768, 3072)
-    return partial(models.BertBackbone, 30_522, 12, 12, 768, 3072)
-
-
 def _size(variables: Sequence[keras.Variable]) -> int:
     return sum(math.prod(v.shape) for v in variables)
 
@@ -46,12 +38,9 @@ def _size(variables: Sequence[keras.Variable]) -> int:
 def measure(name: str, optimizer: str) -> str:
     build = backbone(name)
     before = peak_megabytes()
-    body = build()
-    model = keras.Model(body.input, keras.layers.Dense(2)(body.output["pooled_output"]))
+    model = classifier(build())
     model.compile(OPTIMIZERS[optimizer](1e-5), LOGITS)
-    ids = RNG.integers(30_000, size=(24, 64), dtype="int32")
-    x = {"token_ids": ids, "segment_ids": 0 * ids, "padding_mask": 0 * ids + 1}
-    model.fit(x, np.arange(24) % 2, batch_size=8, verbose=0)
+    model.fit(*token_rows(24, 64), batch_size=8, verbose=0)
     peak = peak_megabytes() - before
     share = _size(model.optimizer.variables) / _size(model.trainable_variables)
     return f"| {optimizer} | {share:.2%} | {peak:,.0f} |"

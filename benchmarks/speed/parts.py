@@ -21,6 +21,7 @@ from benchmarks.speed.cases import (
     option_contenders,
     wrapped_contenders,
 )
+from benchmarks.speed.encoders import backbone, classifier, token_rows
 from keras_clipada import ClipAdaGrad, ClipAdam, ClipRAdaGradD, ClipSGD
 
 PAIRS = ["ClipAdam", "Keras Adam", "ClipRAdaGradD", "Keras Adagrad"]
@@ -161,13 +162,7 @@ def _small_model() -> tuple[keras.Model, Any]:
 
 
 def _albert_model() -> tuple[keras.Model, Any]:
-    import keras_hub
-
-    backbone = keras_hub.models.AlbertBackbone(30000, 12, 12, 128, 768, 3072)
-    logits = keras.layers.Dense(2)(backbone.output["pooled_output"])
-    ids = np.random.default_rng(0).integers(30000, size=(16, 12), dtype="int32")
-    x = {"token_ids": ids, "segment_ids": 0 * ids, "padding_mask": 0 * ids + 1}
-    return keras.Model(backbone.input, logits), x
+    return classifier(backbone("albert")()), token_rows(16, 12)[0]
 
 
 def fit(model: str) -> Results:
