@@ -22,10 +22,10 @@ OLDEST_KERAS := 3.10.0
 HUB_KERAS := 3.15.1
 KERAS_VERSIONS := $(OLDEST_KERAS) 3.13.2 $(HUB_KERAS)
 WITH_KERAS = PYTHONPATH="$(CURDIR)/.venv/keras-$(1)"
-# `make test` gives the oldest only the tests that lean on Keras' own code.
-FACING_KERAS := $(patsubst %,tests/test_%.py,keras_internals with_keras resuming \
-	saved_files clipped_in_fit clipped_saving monitor precision metrics \
-	schedules presets nonfinite_guard loss_scale exclusions loading_across)
+# `make test` gives the oldest only the first cases of tests that lean on Keras' own code.
+FACING_KERAS := $(addprefix tests/,with_keras saving fit/test_nonfinite_guard.py \
+	optimizers/test_clipped_in_fit.py optimizers/test_presets.py diagnostics/test_monitor.py \
+	step/test_precision.py step/test_loss_scale.py test_metrics.py test_schedules.py)
 
 # The oldest releases that pyproject.toml allows. An older PyTorch is several gigabytes.
 OLDEST_jax := jax==0.5.0
@@ -65,27 +65,25 @@ test-jax test-torch: test-%: .venv/has-dev
 	KERAS_BACKEND=$* $(PYTEST) -m "not tutorial $(ONLY)"
 
 # TensorFlow keeps all code that it compiles, and one process for every case would run
-# out of Linux's memory maps.
+# out of Linux's memory maps. So each folder has a process, and the rest shares one.
+FOLDERS := backends clipping fit optimizers saving step
 TENSORFLOW := KERAS_BACKEND=tensorflow $(PYTEST) -m "not tutorial $(ONLY)"
-test-tensorflow: .venv/has-dev
-ifdef QUICK
-	$(TENSORFLOW)
-else
-	$(TENSORFLOW) tests/test_[ab]*.py keras_clipada
-	$(TENSORFLOW) tests/test_c*.py
-	$(TENSORFLOW) tests/test_[d-n]*.py
-	$(TENSORFLOW) tests/test_[o-q]*.py tests/test_r[!o]*.py
-	$(TENSORFLOW) tests/test_ro*.py
-	$(TENSORFLOW) tests/test_[s-z]*.py
-endif
+TENSORFLOW_TESTS := $(if $(QUICK),,$(FOLDERS:%=test-tensorflow-%))
+
+test-tensorflow: .venv/has-dev $(TENSORFLOW_TESTS)
+	$(TENSORFLOW) $(TENSORFLOW_TESTS:test-tensorflow-%=--ignore=tests/%)
+
+test-tensorflow-%: .venv/has-dev
+	$(TENSORFLOW) tests/$*
 
 $(GLUE_TESTS): test-glue-%: .venv/keras-$(HUB_KERAS)
 	KERAS_BACKEND=$* $(call WITH_KERAS,$(HUB_KERAS)) \
-		$(PYTEST) -m "not tutorial $(ONLY)" tests/glue/test_*.py
+		$(PYTEST) -m "not tutorial $(ONLY)" tests/experiments/glue/test_*.py
 
 $(KERAS_TESTS): test-keras-%: .venv/keras-%
 	KERAS_BACKEND=torch $(call WITH_KERAS,$*) \
-		$(PYTEST) -m "not (tutorial or slow)" $(if $(QUICK),$(FACING_KERAS),tests)
+		$(PYTEST) -m "not (tutorial or slow $(if $(QUICK),or repeat))" \
+		$(if $(QUICK),$(FACING_KERAS),tests)
 
 # Left out: three tests that fail in Keras 3.10's own code, and one for a copy of a table
 # that the XLA of TensorFlow 2.18 still makes.
@@ -97,7 +95,7 @@ $(OLDEST_TESTS): test-oldest-%: .venv/has-dev
 	.venv/oldest-$*/bin/pip install --quiet --no-compile --editable ".[$*]" \
 		$(OLDEST_$*) keras==$(OLDEST_KERAS) \
 		cloudpickle hypothesis pandas pytest scipy tensorboard
-	KERAS_BACKEND=$* $(call PYTEST_OF,.venv/oldest-$*/bin) -m "not (tutorial or slow)" \
+	KERAS_BACKEND=$* $(call PYTEST_OF,.venv/oldest-$*/bin) -m "not (tutorial or repeat)" \
 		-k "not ($(LEFT_OUT) or test_benchmarks)" tests
 
 # The README's example, with only what the wheel installs. -I keeps the checkout out.
@@ -116,7 +114,7 @@ ifndef QUICK
 	$(PYTEST) -m tutorial tests/test_tutorials.py
 endif
 	$(call WITH_KERAS,$(HUB_KERAS)) \
-		$(PYTEST) -m "tutorial $(ONLY)" tests/glue/test_albert_tutorials.py
+		$(PYTEST) -m "tutorial $(ONLY)" tests/experiments/glue/test_albert_tutorials.py
 
 docs: .venv/has-dev
 	$(BIN)/mkdocs build --strict

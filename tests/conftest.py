@@ -1,8 +1,8 @@
 """Test set-up. `KERAS_BACKEND` picks the backend; `make test` runs all three."""
 
 import gc
-import inspect
 import os
+from collections import defaultdict
 from pathlib import Path
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -51,22 +51,24 @@ def pytest_sessionfinish():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Leave `slow` only on the cases that it covers, before `-m` looks at it."""
+    """Choose what `make test` leaves out on JAX and TensorFlow, which compile.
+
+    They run the first case of each file's first test, and of each test that is for
+    particular backends. PyTorch runs every case.
+    """
+    seen = defaultdict(set)
     for item in items:
-        item.own_markers = [
-            mark
-            for mark in item.own_markers
-            if mark.name != "slow" or _is_slow(item, *mark.args, **mark.kwargs)
-        ]
-
-
-def _is_slow(item, *backends, unless=None):
-    if BACKEND not in (backends or ("jax", "tensorflow")):
-        return False
-    if unless is None:
-        return True
-    names = inspect.signature(unless).parameters
-    return not unless(*(item.callspec.params[name] for name in names))
+        only = [mark.args for mark in item.iter_markers("only_on")]
+        if any(BACKEND not in backends for backends in only):
+            item.add_marker(pytest.mark.skip(f"needs {only}"))
+            continue
+        earlier, name = seen[item.path], item.name.partition("[")[0]
+        is_wanted = not earlier or only or item.path.parent.name == "backends"
+        if name in earlier:
+            item.add_marker("repeat")
+        if BACKEND != "torch" and (name in earlier or not is_wanted):
+            item.add_marker("slow")
+        earlier.add(name)
 
 
 @pytest.fixture(autouse=True)
@@ -80,14 +82,11 @@ def _fresh_keras():
     keras.config.set_dtype_policy("float32")
 
 
-_REPEAT = pytest.mark.slow("jax", "tensorflow", "torch")
-
-
-@pytest.fixture(params=["as_found", pytest.param("gpu", marks=_REPEAT)])
+@pytest.fixture(params=["as_found", pytest.param("gpu", marks=pytest.mark.slow)])
 def either_path(request, monkeypatch):
     """Run a test as it comes, and again on the path that the step takes on a GPU."""
     if request.param == "gpu":
-        from accelerators import pretend
+        from helpers.accelerators import pretend
 
         pretend(monkeypatch)
 

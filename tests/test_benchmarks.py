@@ -4,15 +4,13 @@ import importlib
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, once, only_on
+from helpers import BACKEND, ROOT, once, only_on
 
-ROOT = Path(__file__).parents[1]
 NUMBER = r"\**\d[\d.,e+-]*\**"
 on_jax = only_on("jax")
 
@@ -71,7 +69,7 @@ def test_the_step_benchmark(run, tiny_shapes, monkeypatch, tmp_path):
 
 
 @once
-@pytest.mark.slow("torch")
+@pytest.mark.slow
 def test_the_step_benchmark_starts_a_process_for_a_part(run):
     parts = {"compiling": ("First step", [["ClipAdam", "2"]])}
     text = run("speed.step", "--backends", "jax", PARTS=parts)
@@ -88,7 +86,7 @@ def test_the_device_benchmark(has_passed, run, tiny_shapes, capsys):
 
 
 @once
-@pytest.mark.slow("torch")
+@pytest.mark.slow
 def test_the_device_benchmark_runs_tests():
     has_passed, summary = load("speed.device").check("tests/test_schedules.py")
     assert has_passed
@@ -96,7 +94,7 @@ def test_the_device_benchmark_runs_tests():
 
 
 @once
-@pytest.mark.slow("torch")
+@pytest.mark.slow
 def test_the_diagnostics_benchmark(run):
     dense_net = load("speed.diagnostics").dense_net
     arguments = "--parts", "dense", "normalized"
@@ -122,7 +120,7 @@ def test_the_benchmark_of_what_clip_rows_costs(run):
 
 
 @once
-@pytest.mark.slow("torch")
+@pytest.mark.slow
 def test_the_search_benchmark(run):
     text = run(
         "speed.search",
@@ -179,7 +177,6 @@ def test_the_benchmark_of_dirty_rows(run, tmp_path):
 
 
 @on_jax
-@pytest.mark.slow
 def test_the_networks_benchmark(run, tmp_path):
     compare = load("networks.compare")
     name, make = next(iter(compare.HAZARDS.items()))
@@ -246,7 +243,6 @@ def test_the_shocks_benchmark(run):
 
 
 @on_jax
-@pytest.mark.slow
 def test_the_rates_benchmark(run):
     sizes = {"STEPS": 10, "SEEDS": 1, "conv": load("defaults.rates").dense}
     text = run("defaults.rates", "ClipSGD", "--times", 1, **sizes)

@@ -1,13 +1,13 @@
 """The Python examples of each page run, in order, and the reference is complete."""
 
 import re
-from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 from helpers import (
     BACKEND,
+    ROOT,
     assert_close,
     count,
     examples,
@@ -24,9 +24,8 @@ import keras_clipada
 from keras_clipada import ClipSGD
 from keras_clipada.optimizers import base, paper
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-# `tests/glue` runs the first two, which need keras-hub. The third has its own test.
+# `glue/` runs the first two, which need keras-hub. The third has its own test.
 ELSEWHERE = ("transformer.md", "command-line.md", "devices.md")
 
 
@@ -60,7 +59,6 @@ def test_the_examples_run(page):
 
 
 @only_on("jax", "tensorflow")
-@pytest.mark.slow("tensorflow")
 def test_the_example_for_several_devices_splits_its_batches():
     page = run(examples("docs/guides/devices.md"), your_own())
     devices = {"jax": 8, "tensorflow": 2}[BACKEND]

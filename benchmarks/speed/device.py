@@ -17,16 +17,17 @@ from benchmarks.speed.cases import BACKEND, CONTENDERS, SHAPES
 from benchmarks.speed.parts import interleaved, steps_on
 
 CHECKS = {
-    "the paper's rule": "tests/test_contract.py",
-    "the guards": "tests/test_guards.py",
-    '"auto"': "tests/test_auto.py::test_our_classes_follow_the_transcription",
+    "the paper's rule": "tests/step/test_contract.py",
+    "the guards": "tests/step/test_guards.py",
+    '"auto"': "tests/clipping/test_auto.py::test_our_classes_follow_the_transcription",
 }
 OURS = ["ClipAdam", "ClipRAdaGradD"]
 
 
 def check(tests: str) -> tuple[bool, str]:
     """Return whether the tests pass, and pytest's last line."""
-    options = ["-q", "-p", "no:cacheprovider", "--tb=short", "-m", "not slow"]
+    # The cases named "gpu" only imitate one.
+    options = ["-q", "-p", "no:cacheprovider", "--tb=short", "-k", "not gpu"]
     process = subprocess.run(
         [sys.executable, "-m", "pytest", *options, tests],
         cwd=Path(__file__).parents[2],

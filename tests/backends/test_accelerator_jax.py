@@ -3,8 +3,8 @@
 import keras
 import numpy as np
 import pytest
-from accelerators import OPTIMIZERS, eventful
 from helpers import assert_close, module_needs, problem, train
+from helpers.accelerators import OPTIMIZERS, eventful
 
 from keras_clipada import ClipAdam, ClipRAdaGradD, ClipSGD
 
@@ -42,7 +42,6 @@ ALWAYS = "ClipSGD-auto", "Clipped", "window"
 
 
 @pytest.mark.parametrize("name", EACH)
-@pytest.mark.slow(unless=lambda name: name in ALWAYS)
 def test_a_step_for_cuda_has_no_branch(name):
     optimizer = EACH[name]()
     state = state_of(optimizer, problem()[0])
@@ -79,7 +78,6 @@ each_sharded = pytest.mark.parametrize("name", SHARDED)
 
 
 @each_sharded
-@pytest.mark.slow(unless=lambda name: name == "auto")
 def test_a_step_inside_shard_map_equals_one_device(name):
     if hasattr(jax, "shard_map"):
         shard_map = jax.shard_map
@@ -102,7 +100,6 @@ def test_a_step_inside_shard_map_equals_one_device(name):
 
 @pytest.mark.skipif(not hasattr(jax, "set_mesh"), reason="needs explicit sharding")
 @each_sharded
-@pytest.mark.slow
 def test_a_step_under_explicit_sharding_equals_one_device(name):
     specs = {(4, 6): Spec("model"), (6, 4): Spec(None, "model"), (8,): Spec("model")}
     weights, gradients = problem(shapes=[*specs, (4, 6), (5,), ()])

@@ -3,8 +3,8 @@
 import keras
 import numpy as np
 import pytest
-from accelerators import OPTIMIZERS, eventful, pretend
 from helpers import assert_close, module_needs, problem, train, values
+from helpers.accelerators import OPTIMIZERS, eventful, pretend
 
 from keras_clipada import ClipAdam, ClipRAdaGradD
 
@@ -23,7 +23,6 @@ EACH = OPTIMIZERS | {"window": lambda: ClipAdam(gradient_accumulation_steps=2)}
 
 
 @pytest.mark.parametrize("name", EACH)
-@pytest.mark.slow(unless=lambda name: name in ("ClipSGD-auto", "Clipped"))
 def test_a_step_for_a_gpu_has_no_branch(monkeypatch, name):
     pretend(monkeypatch)
     variables = [keras.Variable(w) for w in problem()[0]]
@@ -46,7 +45,6 @@ def test_sparse_rows_keep_one_branch_so_that_their_table_is_not_passed_over(
 
 
 @pytest.mark.parametrize("build", [ClipAdam, OPTIMIZERS["Clipped"]])
-@pytest.mark.slow(unless=lambda build: build is ClipAdam)
 def test_a_variable_on_a_second_device_trains_as_on_the_first(build):
     weights, gradients = problem()
     with tf.device("CPU:1"):

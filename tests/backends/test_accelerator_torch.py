@@ -3,14 +3,11 @@
 import re
 from importlib.resources import files
 
-import dirty
 import keras
 import numpy as np
 import pytest
-import reference
-from accelerators import OPTIMIZERS, eventful, pretend
-from helpers import assert_close, make, module_needs, problem, train
-from test_contract import EVERY_MODE, arguments, check
+from helpers import assert_close, dirty, make, module_needs, problem, reference, train
+from helpers.accelerators import OPTIMIZERS, eventful, pretend
 
 from keras_clipada import ClipAdam, Clipped, ClipRows, ClipSGD, RelativeClipLevel
 
@@ -125,11 +122,6 @@ def test_the_counts_would_notice_a_loop_over_the_variables():
     with Reads() as reads:
         assert all(torch.ones(3))
     assert reads.count == 3
-
-
-@pytest.mark.parametrize("case", EVERY_MODE, ids="-".join)
-def test_every_class_follows_the_paper(case):
-    check(case[0], arguments(*case, weight_decay=0.1))
 
 
 def test_a_nan_and_a_spike_follow_the_reference():

@@ -4,12 +4,12 @@ import re
 
 import keras
 import pytest
-import replicas
 from helpers import (
     assert_close,
     fit,
     only_on,
     problem,
+    replicas,
     small_model,
     stepper,
     train,
@@ -131,7 +131,7 @@ def test_a_compiled_step_follows_a_new_weight_decay():
 
 
 @only_on("tensorflow")
-@pytest.mark.parametrize("case", replicas.EACH_CASE, ids=str)
+@pytest.mark.parametrize("case", replicas.CASES, ids=str)
 def test_the_whole_train_step_is_static_and_has_no_float64(case):
     import tensorflow as tf
 

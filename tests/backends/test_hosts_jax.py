@@ -10,7 +10,6 @@ import pytest
 
 
 @pytest.mark.skipif(os.environ.get("KERAS_BACKEND") != "jax", reason="needs JAX")
-@pytest.mark.slow
 def test_a_monitor_on_one_process_alone_sees_the_whole_batch(tmp_path):
     # Keras must not be imported before the script has joined the other process.
     from helpers import KERAS, assert_close, finish_all, start_python
@@ -49,7 +48,7 @@ def train(rank, port, folder):
 
     import keras
     import numpy as np
-    from known_norms import linear_model
+    from helpers.known_norms import linear_model
 
     from keras_clipada import ClipMonitor, ClipSGD
 

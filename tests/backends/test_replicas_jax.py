@@ -1,13 +1,11 @@
 """On eight JAX devices, the weights are those of one device with the whole batch."""
 
-import dirty
 import keras
 import numpy as np
 import pytest
-import replicas
-from helpers import assert_close, fit, module_needs
-from known_norms import linear_model
-from spoiled import (
+from helpers import assert_close, dirty, fit, module_needs, replicas
+from helpers.known_norms import linear_model
+from helpers.spoiled import (
     assert_bad_batches_leave_no_trace,
     assert_state_stays_finite,
     normalized,
@@ -45,18 +43,12 @@ def check(case, distribution):
 
 
 @replicas.skips_spikes
-@pytest.mark.parametrize("case", replicas.EACH_CASE, ids=str)
+@pytest.mark.parametrize("case", replicas.CASES, ids=str)
 @pytest.mark.parametrize("distribution", [data_parallel, model_parallel])
-@pytest.mark.slow(
-    unless=lambda case, distribution: (
-        distribution is model_parallel or "RAda" in case[0]
-    )
-)
 def test_fit_equals_one_device(case, distribution):
     check(case, distribution)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("case", replicas.WRAPPED, ids=str)
 def test_every_wrapped_optimizer_equals_one_device(case):
     check(case, data_parallel)
@@ -76,7 +68,7 @@ def test_slots_are_sharded_like_their_variables(name):
 
 @pytest.mark.parametrize(
     "distribution",
-    [pytest.param(data_parallel, marks=pytest.mark.slow), model_parallel],
+    [data_parallel, model_parallel],
 )
 def test_the_guard_undoes_a_bad_row_on_any_device(distribution):
     with distribution().scope():
@@ -84,7 +76,6 @@ def test_the_guard_undoes_a_bad_row_on_any_device(distribution):
         assert_bad_batches_leave_no_trace(model, normalized())
 
 
-@pytest.mark.slow
 def test_with_no_callback_the_statistics_stay_finite():
     with model_parallel().scope():
         assert_state_stays_finite(normalized(), normalized())
@@ -92,13 +83,13 @@ def test_with_no_callback_the_statistics_stay_finite():
 
 @pytest.mark.parametrize(
     "distribution",
-    [data_parallel, pytest.param(model_parallel, marks=pytest.mark.slow)],
+    [data_parallel, model_parallel],
 )
 def test_clip_rows_finds_a_bad_row_on_any_device(distribution):
     dirty.assert_replicas_equal_one_device(distribution().scope)
 
 
-@pytest.mark.parametrize("steps", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [1, 2])
 def test_the_monitor_traces_the_norm_of_the_whole_batch(steps):
     x = np.outer(np.repeat([5, 5, 0.5, 0.5], 8) * np.tile([0, 2], 16), [0.6, 0.8])
     with data_parallel().scope():

@@ -3,24 +3,24 @@
 import json
 import socket
 
-import dirty
 import keras
 import numpy as np
 import pytest
-import replicas
-import spoiled
 from helpers import (
     assert_close,
     count,
+    dirty,
     finish_all,
     fit,
     module_needs,
+    replicas,
     small_model,
+    spoiled,
     start_python,
     values,
 )
-from known_norms import linear_model
-from spoiled import assert_bad_batches_leave_no_trace, normalized
+from helpers.known_norms import linear_model
+from helpers.spoiled import assert_bad_batches_leave_no_trace, normalized
 
 from keras_clipada import ClipAdam, ClipMonitor, Clipped, ClipSGD
 
@@ -89,12 +89,11 @@ def test_an_infinity_on_the_second_replica_is_skipped_under_loss_scaling(
 @pytest.mark.parametrize(
     "case",
     [
-        *replicas.EACH_CASE,
-        *[pytest.param(c, marks=pytest.mark.slow) for c in replicas.WRAPPED],
+        *replicas.CASES,
+        *replicas.WRAPPED,
     ],
     ids=str,
 )
-@pytest.mark.slow(unless=lambda case: case[0] == "ClipAdam")
 def test_mirrored_fit_equals_one_device(strategy, case, either_path):
     with strategy.scope():
         model, data = replicas.build(case)
@@ -104,7 +103,6 @@ def test_mirrored_fit_equals_one_device(strategy, case, either_path):
     assert_close(*copies(strategy, model.optimizer.variables), 0)
 
 
-@pytest.mark.slow
 def test_a_level_can_be_made_outside_the_strategy(strategy, either_path):
     level = keras.Variable(2.0, trainable=False)
     x, _ = apply_per_replica(strategy, lambda: ClipSGD(1, clip_level=level), [9.0, 9.0])
@@ -112,7 +110,6 @@ def test_a_level_can_be_made_outside_the_strategy(strategy, either_path):
 
 
 @each_adam
-@pytest.mark.slow(unless=lambda adam: adam is ClipAdam)
 def test_mirrored_accumulation_equals_one_large_batch(strategy, adam):
     with strategy.scope():
         model = small_model(adam(0.05, gradient_accumulation_steps=2))
@@ -123,7 +120,6 @@ def test_mirrored_accumulation_equals_one_large_batch(strategy, adam):
 
 
 @each_adam
-@pytest.mark.slow
 def test_mirrored_moving_averages_equal_one_device(strategy, adam):
     def build():
         return small_model(
@@ -176,7 +172,6 @@ def test_a_strategy_without_mirrored_variables_is_refused():
         ClipAdam()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("scales_loss", [False, True])
 def test_the_guard_undoes_a_bad_row_on_either_replica(strategy, scales_loss):
     def make():
@@ -193,7 +188,6 @@ def test_the_guard_undoes_a_bad_row_on_either_replica(strategy, scales_loss):
     assert_close(actual, expected)
 
 
-@pytest.mark.slow
 def test_with_no_callback_each_replica_keeps_finite_statistics(strategy):
     with strategy.scope():
         model = normalized()
@@ -202,7 +196,6 @@ def test_with_no_callback_each_replica_keeps_finite_statistics(strategy):
     assert np.isfinite(copies(strategy, model.non_trainable_weights)).all()
 
 
-@pytest.mark.slow
 def test_load_weights_builds_the_optimizer_under_the_strategy(strategy, tmp_path):
     with strategy.scope():
         model, resumed = small_model(ClipAdam()), small_model(ClipAdam())
@@ -223,13 +216,11 @@ def test_the_monitor_traces_the_norm_of_the_whole_batch(strategy):
     assert list(monitor.trace["variable"]) == ["linear/kernel", "first/kernel"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("rows", [112, 97], ids=["short", "empty_replica"])
 def test_clip_rows_finds_a_bad_row_on_either_replica(strategy, rows):
     dirty.assert_replicas_equal_one_device(strategy.scope, rows)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*That is so many")
 def test_if_one_replica_has_no_good_row_the_batch_changes_nothing(strategy, capsys):
     with strategy.scope():

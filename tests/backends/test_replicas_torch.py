@@ -6,19 +6,19 @@ As a script, this is one of the two.
 import json
 import sys
 
-import dirty
 import keras
 import numpy as np
 import pytest
-import replicas
-import spoiled
 from helpers import (
     KERAS,
     assert_close,
+    dirty,
     finish_all,
     fit,
     module_needs,
+    replicas,
     small_data,
+    spoiled,
     start_python,
     values,
 )
@@ -139,11 +139,10 @@ def on_two_ranks(job, folder):
     "way",
     [
         "ddp",
-        pytest.param("split_variables", marks=has_dtensor),
-        pytest.param("split_batch", marks=has_dtensor),
+        pytest.param("split_variables", marks=[has_dtensor, pytest.mark.slow]),
+        pytest.param("split_batch", marks=[has_dtensor, pytest.mark.slow]),
     ],
 )
-@pytest.mark.slow("torch", unless=lambda way: way == "ddp")
 def test_two_processes_equal_one(way, tmp_path):
     for results in on_two_ranks(way, tmp_path):
         for weights, case in zip(results, replicas.CASES, strict=True):
@@ -151,7 +150,7 @@ def test_two_processes_equal_one(way, tmp_path):
 
 
 @has_dtensor
-@pytest.mark.slow("torch")
+@pytest.mark.slow
 def test_under_the_guard_both_ranks_drop_and_stop_together(tmp_path):
     first, second = on_two_ranks("nan", tmp_path)
     assert first == second
@@ -159,7 +158,7 @@ def test_under_the_guard_both_ranks_drop_and_stop_together(tmp_path):
 
 
 @has_dtensor
-@pytest.mark.slow("torch")
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["rows", "rows_split_variables", "rows_split_batch"])
 def test_clip_rows_weighs_the_good_rows_of_both_ranks_alike(job, tmp_path):
     reference = dirty.net(metrics=["mae"])
@@ -170,7 +169,7 @@ def test_clip_rows_weighs_the_good_rows_of_both_ranks_alike(job, tmp_path):
         assert_close([history[name] for name in expected], expected.values())
 
 
-@pytest.mark.slow("torch")
+@pytest.mark.slow
 def test_fully_shard_is_refused(tmp_path):
     assert all("ModelParallel" in e for e in on_two_ranks("fully_shard", tmp_path))
 

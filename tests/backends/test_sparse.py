@@ -17,9 +17,9 @@ from helpers import (
     train,
     values,
 )
-from inner import INNER
+from helpers.inner import INNER
+from helpers.reference import CLASSES, MODES
 from keras.optimizers.schedules import PolynomialDecay
-from reference import CLASSES, MODES
 
 from keras_clipada import (
     ClipAdaGrad,
@@ -60,7 +60,6 @@ def test_every_class(name):
 
 
 @pytest.mark.parametrize("name", INNER)
-@pytest.mark.slow(unless=lambda name: name in ("Adagrad", "Adam"))
 def test_every_wrapped_optimizer(name):
     check(lambda: Clipped(INNER[name](0.1, loss_scale_factor=8.0)), compiled=True)
 
@@ -68,11 +67,6 @@ def test_every_wrapped_optimizer(name):
 @pytest.mark.parametrize(
     ("clip_mode", "accumulator_mode"),
     list(itertools.product(MODES, ["global", "coordinate", "factored"])),
-)
-@pytest.mark.slow(
-    unless=lambda clip_mode, accumulator_mode: (
-        (clip_mode == "variable") == (accumulator_mode != "coordinate")
-    )
 )
 def test_every_mode_compiled(clip_mode, accumulator_mode):
     modes = {"clip_mode": clip_mode, "accumulator_mode": accumulator_mode}
@@ -89,7 +83,6 @@ def test_every_mode_compiled(clip_mode, accumulator_mode):
     ],
     ids=lambda option: next(iter(option)),
 )
-@pytest.mark.slow(unless=lambda option: "weight_decay" in option)
 def test_with_other_options(option):
     check(lambda: ClipSGD(0.1, **option), compiled=True)
     if "beta_1" not in option:
@@ -108,7 +101,6 @@ def test_with_other_options(option):
         ],
     ],
 )
-@pytest.mark.slow(unless=lambda option: "skip_above" in option)
 def test_with_the_options_for_fine_tuning(option):
     check(lambda: ClipAdaGrad(accumulator_mode="coordinate", **option), compiled=True)
     if "skip_above" not in option:
@@ -116,7 +108,6 @@ def test_with_the_options_for_fine_tuning(option):
 
 
 @pytest.mark.parametrize("clip_mode", ["global", "variable"])
-@pytest.mark.slow(unless=lambda clip_mode: clip_mode == "global")
 def test_an_automatic_level_sees_the_dense_gradient(clip_mode):
     rng = np.random.default_rng(0)
     sparse = [
@@ -160,7 +151,6 @@ def test_update_step_gets_only_the_rows_that_were_touched(monkeypatch):
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
-@pytest.mark.slow(unless=lambda jit_compile: jit_compile)
 def test_fit_with_an_embedding_and_an_uneven_last_batch(jit_compile):
     def weights(optimizer, **options):
         model = small_model(optimizer, embedding=True, **options)

@@ -3,10 +3,17 @@
 import keras
 import numpy as np
 import pytest
-import reference
-import reference_auto
-from helpers import assert_close, make, once, stepper, train, values
-from inner import Plain, groups, needs_groups
+from helpers import (
+    assert_close,
+    make,
+    once,
+    reference,
+    reference_auto,
+    stepper,
+    train,
+    values,
+)
+from helpers.inner import Plain, groups, needs_groups
 
 from keras_clipada import ClipAdam, Clipped, ClipSGD
 
@@ -70,10 +77,6 @@ def levels(norms):
         ("ClipAdaGrad", "variable", 50.0),
     ],
 )
-@pytest.mark.slow(unless=lambda mode, b0: b0 < 50 and mode != "global")
-@pytest.mark.slow(
-    "tensorflow", unless=lambda name, mode: (name, mode) == ("ClipAdam", None)
-)
 def test_our_classes_follow_the_transcription(name, mode, b0):
     modes = {"clip_mode": mode} if mode else {}
     optimizer = make(name, 0.01, clip_level="auto", b0=b0, epsilon=0.01, **modes)
@@ -93,8 +96,6 @@ def test_our_classes_follow_the_transcription(name, mode, b0):
 @pytest.mark.parametrize(
     ("inner", "ceiling"), [(Adam, 1), (keras.optimizers.Lion, 1), (Plain, None)]
 )
-@pytest.mark.slow(unless=lambda inner: inner is Adam)
-@pytest.mark.slow("tensorflow")
 def test_a_wrapped_optimizer_follows_the_transcription(inner, ceiling, mode):
     wrapped = Clipped(inner(0.01), clip_level="auto", clip_mode=mode)
     given, _ = reference_auto.handed_on(eventful(), mode, ceiling)
@@ -123,7 +124,6 @@ def test_the_level_is_never_below_one(size):
     assert found[-30:] == pytest.approx(1, abs=0.2)
 
 
-@pytest.mark.slow("tensorflow")
 @pytest.mark.parametrize("mode", [None, "variable"])
 def test_it_is_keras_level_of_one_while_the_usual_norm_is_below_that(mode):
     rng = np.random.default_rng(0)
@@ -166,7 +166,6 @@ def test_one_odd_norm_moves_the_level_by_less_than_a_factor_of_two(odd, step):
 
 @pytest.mark.parametrize("size", [1e6, 1e30])
 @pytest.mark.parametrize("wrap", [False, True])
-@pytest.mark.slow
 def test_adam_moves_on_after_a_phase_of_huge_gradients(wrap, size):
     optimizer = (
         Clipped(Adam(0.01), clip_level="auto")
@@ -178,7 +177,6 @@ def test_adam_moves_on_after_a_phase_of_huge_gradients(wrap, size):
     assert steps[-1] == pytest.approx(0.01, rel=0.2)
 
 
-@pytest.mark.slow("tensorflow")
 def test_an_optimizer_that_has_trained_keeps_its_pace_when_it_is_wrapped():
     inner, x = Adam(0.01), keras.Variable([0.0])
     for optimizer in (lambda: inner, lambda: Clipped(inner, clip_level="auto")):
@@ -198,7 +196,6 @@ each_sgd = pytest.mark.parametrize("sgd", SGDS.values(), ids=SGDS)
 
 @each_sgd
 @pytest.mark.parametrize("size", [1e-4, 100.0])
-@pytest.mark.slow
 def test_sgd_steps_by_its_rate_times_the_gradient(sgd, size):
     # The last two are below the level, which starts at a third of `size` or at 1.
     steps = lengths(sgd(1e-3), [size, size, size, size / 4, size / 8])
@@ -210,7 +207,6 @@ def test_sgd_steps_by_its_rate_times_the_gradient(sgd, size):
     ("rate", "weight", "longest"),
     [(0.1, 0.0, 0.15), (0.1, 200.0, 4.0), (3.0, 0.0, 3.0)],
 )
-@pytest.mark.slow(unless=lambda weight: weight > 0)
 def test_a_step_of_sgd_is_bounded(sgd, rate, weight, longest):
     # The first two steps, at level 1, cancel.
     steps = lengths(sgd(rate), [1e9, -1e9, 1e9], weight)

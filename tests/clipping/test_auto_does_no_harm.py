@@ -57,7 +57,6 @@ def test_a_rare_class_is_learned_as_adam_learns_it():
 
 @on_jax
 @pytest.mark.parametrize("name", ["ClipAdam", "ClipAdamW"])
-@pytest.mark.slow(unless=lambda name: name == "ClipAdam")
 def test_a_head_in_large_units_does_not_starve_a_classifier(name):
     rng = np.random.default_rng(0)
     area, x = rng.normal(2000, 500, (3200, 1)), rng.normal(size=(3200, 4))
@@ -130,7 +129,6 @@ def test_a_recurrent_net_that_starts_unstable_trains_as_at_level_one():
 @pytest.mark.parametrize(
     "ours", [auto, lambda: Clipped(Adam(), clip_level="auto")], ids=["own", "wrapped"]
 )
-@pytest.mark.slow("tensorflow")
 def test_the_first_two_steps_are_those_of_keras_level_of_one(ours):
     weights, gradients = problem(steps=2)
     expected = train(Adam(global_clipnorm=1), weights, gradients)

@@ -5,9 +5,8 @@ import math
 import keras
 import numpy as np
 import pytest
-import reference
-from helpers import CLIP_CLASSES, assert_close, make, stepper, train, values
-from inner import Plain
+from helpers import CLIP_CLASSES, assert_close, make, reference, stepper, train, values
+from helpers.inner import Plain
 from scipy import stats
 
 from keras_clipada import Clipped, ClipSGD, QuantileClipLevel
@@ -49,7 +48,6 @@ def test_a_quantile_starts_from_the_smallest_of_three_and_moves_as_documented():
 
 
 @pytest.mark.parametrize("quantile", [0.2, 0.9])
-@pytest.mark.slow
 def test_the_level_settles_at_the_quantile(quantile):
     norms = np.random.default_rng(0).lognormal(size=800)
     steps = of_one_number(QuantileClipLevel(quantile), norms)
@@ -59,7 +57,6 @@ def test_the_level_settles_at_the_quantile(quantile):
 
 
 @each_level
-@pytest.mark.slow("tensorflow")
 def test_zero_norms_are_ignored(level):
     norms = [3.0, 1.0, 4.0, 1.5, 9.0, 2.0]
     with_zeros = of_one_number(level, [n for norm in norms for n in (0.0, norm)])
@@ -67,7 +64,6 @@ def test_zero_norms_are_ignored(level):
 
 
 @each_level
-@pytest.mark.slow("tensorflow")
 def test_a_skipped_update_leaves_the_level_alone(level):
     norms = [3.0, 1.0, 4.0, 1.5, 9.0, 2.0]
     with_nan = of_one_number(level, [n for norm in norms for n in (np.nan, norm)])
@@ -75,7 +71,6 @@ def test_a_skipped_update_leaves_the_level_alone(level):
 
 
 @each_mode
-@pytest.mark.slow
 def test_rescaling_the_loss_rescales_a_quantile(mode):
     rng = np.random.default_rng(0)
     gradients = [[rng.pareto(2, (7, 9)), rng.normal(size=3)] for _ in range(60)]
@@ -88,7 +83,6 @@ def test_rescaling_the_loss_rescales_a_quantile(mode):
 
 
 @each_mode
-@pytest.mark.slow
 def test_rescaling_a_loss_whose_norms_are_far_above_one_rescales_auto(mode):
     rng = np.random.default_rng(0)
     gradients = [[rng.pareto(2, (7, 9)), rng.normal(size=3)] for _ in range(60)]
@@ -102,7 +96,6 @@ def test_rescaling_a_loss_whose_norms_are_far_above_one_rescales_auto(mode):
 
 
 @each_level
-@pytest.mark.slow("tensorflow")
 def test_each_variable_has_a_level_of_its_own(level):
     rng = np.random.default_rng(0)
     gradients = [[rng.pareto(2, 5), 1e3 * rng.normal(size=40)] for _ in range(40)]
@@ -111,7 +104,6 @@ def test_each_variable_has_a_level_of_its_own(level):
 
 
 @pytest.mark.parametrize("name", CLIP_CLASSES)
-@pytest.mark.slow(unless=lambda name: name == "ClipAdam")
 def test_the_size_of_a_first_step_spike_leaves_no_trace(name):
     def after(spike):
         gradients = [[[spike, 0.0]], *[[[1.0, -2.0]]] * 4]
@@ -135,23 +127,19 @@ def auto_levels(spikes, between=None):
     return np.abs(steps[0][9::10, 0])
 
 
-@pytest.mark.slow
 def test_auto_stays_at_a_third_of_the_median_while_the_cut_off_parts_cancel():
     np.testing.assert_allclose(auto_levels([100, -100])[5:], 1 / 3, rtol=0.15)
 
 
-@pytest.mark.slow("tensorflow")
 def test_auto_rises_while_the_cut_off_parts_point_one_way():
     levels = auto_levels([3.9])
     assert levels[50] / levels[25] == pytest.approx(math.exp(0.004 * 250), rel=0.1)
 
 
-@pytest.mark.slow("tensorflow")
 def test_auto_stops_short_of_batches_that_lie_beyond_a_gap():
     assert auto_levels([100]).max() < 1.25 / 3
 
 
-@pytest.mark.slow
 def test_auto_does_not_rise_while_each_step_undoes_the_last():
     assert auto_levels([3.9], between=[-1, 1]).max() < 1.25 / 3
 
@@ -168,7 +156,6 @@ def test_the_state_of_auto_does_not_grow_with_the_variables(mode):
 
 @each_mode
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
-@pytest.mark.slow(unless=lambda mode: mode == "global")
 def test_auto_takes_many_variables_and_missing_gradients(mode):
     weights = [np.zeros((i % 3, 2)) for i in range(39)] + [0.0]
     gradient = [

@@ -5,7 +5,6 @@ import itertools
 import keras
 import numpy as np
 import pytest
-import reference
 from helpers import (
     KINDS,
     assert_close,
@@ -15,6 +14,7 @@ from helpers import (
     make,
     once,
     problem,
+    reference,
     sgd,
     small_model,
     stepper,
@@ -45,8 +45,6 @@ def descended(weights, gradients):
 @pytest.mark.parametrize(
     ("kind", "mode"), list(itertools.product(KINDS, reference.MODES))
 )
-@pytest.mark.slow(unless=lambda kind, mode: (kind == "own") == (mode == "coordinate"))
-@pytest.mark.slow("tensorflow", unless=lambda mode: mode == "global")
 def test_a_schedule_sets_the_level_of_each_step(kind, mode):
     weights, gradients = problem()
     clipped = clipped_in_turn(gradients, 2 * 0.5 ** np.arange(6), mode)
@@ -79,7 +77,6 @@ def test_under_accumulation_a_level_keeps_the_time_of_a_scheduled_rate(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow(unless=lambda kind: kind == "own")
 def test_a_compiled_step_follows_a_variable(kind):
     level, x = keras.Variable(1.0, trainable=False), keras.Variable([0.0, 0.0])
     optimizer = sgd(kind, clip_level=level)

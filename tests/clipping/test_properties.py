@@ -4,13 +4,10 @@ import functools
 
 import keras
 import numpy as np
-import pytest
-import reference
-import replicas
-from helpers import assert_close, only_on, train, values
+from helpers import assert_close, only_on, reference, replicas, train, values
+from helpers.reference import MODES, squared_norms
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import MODES, squared_norms
 
 from keras_clipada import ClipAdaGrad, ClipSGD
 
@@ -44,7 +41,6 @@ def clipped(gradient, level, mode):
     ]
 
 
-@pytest.mark.slow("tensorflow")
 @given(gradients(), levels, modes)
 def test_the_clipped_norm_is_the_smaller_of_the_norm_and_the_level(
     gradient, level, mode
@@ -64,7 +60,6 @@ def test_clipping_keeps_the_direction(gradient, level):
     assert_close([direction(clipped(gradient, level, "global"))], [direction(gradient)])
 
 
-@pytest.mark.slow("tensorflow")
 @given(st.lists(gradients((-1, 1)), min_size=2, max_size=4), modes)
 def test_the_split_over_micro_steps_does_not_matter(parts, mode):
     mean = [np.mean(each, axis=0) for each in zip(*parts, strict=True)]

@@ -21,7 +21,7 @@ from helpers import (
     train,
     values,
 )
-from reference import MODES, squared_norms
+from helpers.reference import MODES, squared_norms
 
 from keras_clipada import RelativeClipLevel
 
@@ -52,7 +52,6 @@ def descend(weights, gradients, level, mode):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow(unless=lambda kind: kind == "own")
 def test_by_unit_it_is_optax_s_adaptive_grad_clip(kind):
     optax = pytest.importorskip("optax")
     weights, gradients = problem(3, DENSE_AND_CONV)
@@ -73,8 +72,6 @@ def test_by_unit_it_is_optax_s_adaptive_grad_clip(kind):
         *itertools.product(KINDS, [0.5], ["unit"]),
     ],
 )
-@pytest.mark.slow(unless=lambda kind, level: kind == "wrapped" and level != 0.5)
-@pytest.mark.slow("tensorflow", unless=lambda mode: mode == "variable")
 def test_each_mode_follows_the_formula(kind, level, mode):
     weights, gradients = problem(3, [(2, 3, 4), (1, 3), (3,), ()])
     optimizer = sgd(kind, clip_level=level, clip_mode=mode)
@@ -174,7 +171,6 @@ KERNELS = {
 
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("level", [0.5, RelativeClipLevel(0.5)], ids=["0.5", "ratio"])
-@pytest.mark.slow(unless=lambda name, level: name == "transposed" and level == 0.5)
 def test_a_loud_filter_leaves_the_others_alone_on_any_axis(name, level):
     make_layer, axes = KERNELS[name]
     layer = make_layer()
@@ -216,7 +212,6 @@ def test_a_plain_convolution_needs_no_model():
     assert_close(values(layer.weights), [before - 1 / 6])
 
 
-@pytest.mark.slow
 @only_on("tensorflow", "torch")
 def test_an_optimizer_that_a_train_step_holds_knows_the_layers():
     layer, optimizer = KERNELS["transposed"][0](), sgd("own", clip_mode="unit")

@@ -63,7 +63,6 @@ def test_a_run_with_a_spike_is_the_run_without_that_batch(kind):
         *[(RelativeClipLevel(2), m, 18) for m in ("global", "unit", "coordinate")],
     ],
 )
-@pytest.mark.slow(unless=lambda mode: mode == "variable")
 def test_the_threshold_is_on_the_largest_norm_that_clipping_leaves(
     level, mode, threshold
 ):
@@ -88,7 +87,6 @@ def test_under_accumulation_the_mean_of_a_window_is_judged(kind):
     ("kind", "level"),
     [(kind, lv) for kind in KINDS for lv in ("auto", QuantileClipLevel(0.5))],
 )
-@pytest.mark.slow(unless=lambda kind, level: (kind, level) == ("own", "auto"))
 def test_a_tracked_level_skips_a_spike_but_learns_a_lasting_rise(kind, level):
     def skips(norms):
         optimizer = ADAMS[kind](clip_level=level, skip_above=5)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 from helpers import BACKEND, fit, only_on, several_steps, skips, small_model
-from known_norms import NORMS, linear_model, run
+from helpers.known_norms import NORMS, linear_model, run
 
 from keras_clipada import (
     AdaGrad,
@@ -30,7 +30,6 @@ def logged(history, epoch=0, prefix=""):
     "steps_per_execution", [1, pytest.param(4, marks=several_steps)]
 )
 @pytest.mark.parametrize("wrapped", [False, True])
-@pytest.mark.slow("tensorflow", unless=lambda wrapped: not wrapped)
 def test_logs_are_exact_and_restart_each_epoch(steps_per_execution, wrapped):
     optimizer = keras.optimizers.LossScaleOptimizer(ClipSGD()) if wrapped else ClipSGD()
     model = linear_model(optimizer, steps_per_execution=steps_per_execution)
@@ -42,13 +41,11 @@ def test_logs_are_exact_and_restart_each_epoch(steps_per_execution, wrapped):
     assert monitor.spike == (pytest.approx(8), 2, "linear/kernel")
 
 
-@pytest.mark.slow("tensorflow")
 def test_with_accumulation_the_norms_are_those_of_the_updates():
     model = linear_model(ClipSGD(gradient_accumulation_steps=2))
     assert logged(run(model, NORMS, ClipMonitor())) == [2, 4.375, 1, 2 / 3, 0]
 
 
-@pytest.mark.slow("tensorflow")
 def test_the_level_is_the_automatic_one_or_infinite():
     model = linear_model(
         ClipSGD(clip_level=QuantileClipLevel(0.5, 2), clip_mode="variable")
@@ -130,7 +127,6 @@ def test_two_monitors_watch_the_two_optimizers_of_a_gan():
 
 
 @pytest.mark.parametrize(("length", "warnings"), [(9, 0), (10, 1)])
-@pytest.mark.slow("tensorflow")
 def test_a_long_run_of_skips_is_warned_of_even_inside_one_execution(length, warnings):
     model = linear_model(ClipSGD(), steps_per_execution=1 if BACKEND == "torch" else 12)
     with pytest.warns(RuntimeWarning) as caught:
@@ -159,7 +155,6 @@ def test_another_optimizer_is_refused():
 
 
 @skips
-@pytest.mark.slow
 def test_an_epoch_without_an_update_has_no_mean_norm():
     history = run(linear_model(ClipSGD()), [np.nan] * 3, ClipMonitor())
     names = "grad_norm", "max_grad_norm", "clip_rate"
@@ -210,7 +205,6 @@ def test_batches_that_end_out_of_order_are_done_in_order_and_get_their_own_resul
     assert [jobs.result(last) for last in (9, 3, 9)] == ["from 8", "from 0", None]
 
 
-@pytest.mark.slow
 def test_after_an_interruption_the_trace_has_every_step_and_the_model_is_as_before():
     def interrupt(batch, logs):
         if batch == 4:
@@ -225,7 +219,6 @@ def test_after_an_interruption_the_trace_has_every_step_and_the_model_is_as_befo
     assert len(monitor.trace["norm"]) == 4
 
 
-@pytest.mark.slow("jax")
 def test_a_train_function_of_the_user_s_stays_in_use():
     model, calls = linear_model(ClipSGD()), []
     model.make_train_function()

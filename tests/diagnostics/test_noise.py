@@ -5,13 +5,13 @@ import itertools
 import keras
 import numpy as np
 import pytest
-import replicas
 from helpers import (
     assert_close,
     fit,
     native_batches,
     once,
     only_on,
+    replicas,
     small_data,
     small_model,
     values,
@@ -88,9 +88,7 @@ class Rewinding:
         return next(self.rest)
 
 
-@pytest.mark.parametrize(
-    "build", [Indexed, native, pytest.param(Rewinding, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("build", [Indexed, native, Rewinding])
 def test_a_data_set_gives_its_own_full_batches_and_never_the_same_twice(build):
     with pytest.warns(UserWarning, match="6 samples and not 20"):
         report = measure(least_squares(), build(), samples=20)
@@ -114,7 +112,6 @@ class Reordered(Indexed):
         return BATCHES[self.order[index]]
 
 
-@pytest.mark.slow("tensorflow")
 def test_reordered_batches_of_the_usual_size_count_once_and_the_report_says_so():
     with pytest.warns(UserWarning, match="6 samples and not 1000"):
         report = measure(least_squares(), Reordered(), samples=1000)

@@ -57,7 +57,6 @@ def assert_reports(report, norms, top=20):
 
 
 @pytest.mark.parametrize("batch_size", [None, 1, 7, 500])
-@pytest.mark.slow(unless=lambda batch_size: batch_size is None)
 def test_the_report_has_the_largest_norms_whatever_the_batch_size(batch_size):
     report = find(least_squares(), X, Y, batch_size)
     assert_reports(report, exact_norms(X, Y))
@@ -88,7 +87,6 @@ class Weighted(keras.utils.PyDataset):
         return X[rows], Y[rows], rows.astype("float64")
 
 
-@pytest.mark.slow("tensorflow")
 def test_a_data_set_s_rows_are_numbered_through_and_weighted():
     report = find(least_squares(), Weighted(), top=99)
     assert_reports(report, exact_norms(X, Y) * np.arange(50), top=99)
@@ -129,7 +127,6 @@ if BACKEND == "torch":
 
 
 @pytest.mark.parametrize("middle", MIDDLES)
-@pytest.mark.slow(unless=lambda middle: middle == "convolution")
 def test_rows_together_equal_rows_alone_and_the_model_is_left_as_it_was(middle):
     inputs = {"ids": keras.Input((3,), dtype="int32", name="ids")}
     hidden = layers.Embedding(12, 4)(inputs["ids"])
@@ -255,7 +252,6 @@ def classifier(loss="sparse_categorical_crossentropy", shape=(3,), end="softmax"
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
-@pytest.mark.slow
 def test_a_loss_that_is_not_finite_comes_first_although_its_gradient_is(bad):
     model, y = least_squares(), np.hstack([Y, 0 * Y])
     model.compile("sgd", lambda y, p: (y[:, 0] - p[:, 0]) ** 2 + y[:, 1])
@@ -271,7 +267,6 @@ def test_a_loss_that_is_not_finite_comes_first_although_its_gradient_is(bad):
 
 
 @pytest.mark.parametrize("clip_rows", [None, ClipRows()], ids=["alone", "ClipRows"])
-@pytest.mark.slow(unless=lambda clip_rows: clip_rows is None)
 def test_a_label_that_is_no_class_comes_first_and_changes_no_other_row(clip_rows):
     model, y = classifier(), np.arange(50) % 3
     sound = find(model, X, y, top=50)
@@ -284,7 +279,6 @@ def test_a_label_that_is_no_class_comes_first_and_changes_no_other_row(clip_rows
 
 
 @pytest.mark.parametrize("way", ["ignored", "weight of 0"])
-@pytest.mark.slow
 def test_a_label_that_pads_a_sequence_is_no_fault(way):
     ignored = -100 if way == "ignored" else None
     # With probabilities, Keras 3.10's own gradient of an ignored label is NaN.
@@ -297,7 +291,6 @@ def test_a_label_that_pads_a_sequence_is_no_fault(way):
     assert (report.rows[0], report.non_finite) == (7, 1)
 
 
-@pytest.mark.slow
 def test_a_nan_under_binary_cross_entropy_is_found_and_not_raised():
     model = keras.Sequential([keras.Input((3,)), layers.Dense(1, "sigmoid")])
     model.compile("sgd", "binary_crossentropy")
@@ -310,7 +303,6 @@ def test_a_nan_under_binary_cross_entropy_is_found_and_not_raised():
 
 
 @pytest.mark.parametrize("batch_size", [1, 32])
-@pytest.mark.slow
 def test_before_training_a_column_in_raw_units_hides_no_wild_feature(batch_size):
     x, y = small_data(rows=96)
     x[:, 0] = 50_000 + 10_000 * x[:, 0]
@@ -325,7 +317,6 @@ def test_before_training_a_column_in_raw_units_hides_no_wild_feature(batch_size)
 
 
 @pytest.mark.parametrize("batch_size", [1, 4])
-@pytest.mark.slow
 def test_a_stateful_rnn_keeps_its_state_and_starts_each_row_afresh(batch_size):
     x, y = X[:24, :, None], Y[:24]
     model, plain = (
@@ -356,7 +347,6 @@ def test_targets_can_be_nested_lists_for_one_output_or_for_each():
 
 
 @only_on("tensorflow")
-@pytest.mark.slow
 def test_a_model_with_string_inputs_shows_the_text_of_its_rows():
     words = layers.TextVectorization(vocabulary=["a", "b"], output_mode="count")
     dense = layers.Dense(1, use_bias=False, kernel_initializer="zeros")

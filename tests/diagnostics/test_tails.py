@@ -30,7 +30,6 @@ def test_with_no_outlier_the_interval_is_clopper_pearson_s():
     assert metrics.rho_extreme_interval == pytest.approx((0, upper), rel=0.03)
 
 
-@pytest.mark.slow
 def test_the_intervals_cover_the_truth():
     rng = np.random.default_rng(0)
     intervals = [

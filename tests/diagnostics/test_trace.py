@@ -22,7 +22,7 @@ from helpers import (
     stepper,
     values,
 )
-from known_norms import NORMS, linear_model, run
+from helpers.known_norms import NORMS, linear_model, run
 
 from keras_clipada import ClipAdam, ClipMonitor, Clipped, ClipSGD
 from keras_clipada._backends import ops
@@ -46,7 +46,6 @@ def spikes_of(norms, **options):
 
 @skips
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow("tensorflow", unless=lambda kind: kind == "own")
 def test_the_trace_and_the_batch_logs_have_each_step_s_own_norm(kind):
     seen, monitors = [], [ClipMonitor(), ClipMonitor(prefix="again_")]
     reader = keras.callbacks.LambdaCallback(
@@ -155,7 +154,6 @@ def test_the_plot_marks_skipped_steps_even_if_there_is_nothing_else():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow("tensorflow", unless=lambda kind: kind == "own")
 def test_variable_norms_are_those_of_the_last_update_before_clipping(kind):
     optimizer = sgd(kind, track_variables=True)
     variables = [keras.Variable([0.0, 0.0]) for _ in range(2)]

@@ -36,7 +36,7 @@ def test_each_seed_follows_algorithm_3_alone():
 
 
 @once
-@pytest.mark.slow("torch")
+@pytest.mark.slow
 def test_quadratic_draws_four_figures(tmp_path, capsys):
     assert main(["quadratic", "--steps", "100", "--out", str(tmp_path)]) == 0
     assert sorted(p.name for p in tmp_path.iterdir()) == [
@@ -54,7 +54,7 @@ def test_quadratic_refuses_steps_that_it_cannot_take(steps, cause, capsys):
 DELTAS, BUDGETS = np.array([1e-2, 1e-3]), np.arange(10.0, 3000, 10)
 
 
-@pytest.mark.slow("jax", "tensorflow", "torch")
+@pytest.mark.slow
 def test_a_first_spike_costs_adagrad_the_steps_of_lemma_3():
     c = _counterexample
     needed = c.steps_after_a_first_spike("AdaGrad", DELTAS, BUDGETS)
@@ -67,7 +67,6 @@ def test_a_first_spike_costs_adagrad_the_steps_of_lemma_3():
 
 
 @only_on("tensorflow", "jax")  # The uncompiled loop takes a minute.
-@pytest.mark.slow
 def test_a_last_spike_costs_delayed_adagrad_the_root_of_one_over_delta():
     needed = _counterexample.steps_before_a_last_spike
     plain = needed("AdaGradD", DELTAS, BUDGETS)
@@ -75,7 +74,7 @@ def test_a_last_spike_costs_delayed_adagrad_the_root_of_one_over_delta():
     assert np.ptp(needed("ClipAdaGradD", DELTAS, BUDGETS)) == 0
 
 
-@pytest.mark.slow("jax", "tensorflow", "torch")
+@pytest.mark.slow
 def test_the_demo_shows_what_clipping_and_skipping_do(tmp_path, capsys, monkeypatch):
     methods = {
         name: _demo._METHODS[name]._replace(rates=(0.04,))
@@ -108,7 +107,6 @@ def test_the_demo_shows_what_clipping_and_skipping_do(tmp_path, capsys, monkeypa
 
 
 @only_on("jax")
-@pytest.mark.slow
 def test_the_demo_s_two_tasks_need_different_levels(capsys, monkeypatch):
     monkeypatch.setattr(_demo_levels, "_LEVELS", (1, 100))
     _demo_levels.compare_levels()

@@ -5,7 +5,6 @@ import warnings
 import keras
 import numpy as np
 import pytest
-import spoiled
 from helpers import (
     KINDS,
     assert_close,
@@ -18,26 +17,22 @@ from helpers import (
     sgd,
     skips,
     small_model,
+    spoiled,
     values,
 )
-from spoiled import assert_state_stays_finite, normalized
+from helpers.spoiled import assert_state_stays_finite, normalized
 
 from keras_clipada import ClipAdam, ClipSGD, NonFiniteGuard
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow(unless=lambda kind: kind == "own")
 @pytest.mark.parametrize(
     "options",
     [
         {},
-        pytest.param(
-            {"steps_per_execution": 3}, marks=[several_steps, pytest.mark.slow]
-        ),
-        pytest.param({"run_eagerly": True}, marks=pytest.mark.slow),
-        pytest.param(
-            {"jit_compile": True}, marks=[only_on("tensorflow"), pytest.mark.slow]
-        ),
+        pytest.param({"steps_per_execution": 3}, marks=several_steps),
+        {"run_eagerly": True},
+        pytest.param({"jit_compile": True}, marks=only_on("tensorflow")),
     ],
     ids=str,
 )
@@ -54,7 +49,6 @@ def test_so_they_are_after_an_infinity_and_in_a_loaded_model(tmp_path):
     assert_state_stays_finite(reloaded(model, tmp_path), normalized(), np.inf)
 
 
-@pytest.mark.slow
 def test_so_they_are_inside_a_loss_scale_optimizer():
     models = [
         normalized(keras.optimizers.LossScaleOptimizer(ClipAdam(), 64.0))
@@ -67,7 +61,6 @@ def test_so_they_are_inside_a_loss_scale_optimizer():
 
 
 @skips
-@pytest.mark.slow
 def test_train_on_batch_and_the_batch_that_builds_the_model_are_covered():
     model = keras.Sequential([keras.layers.BatchNormalization(momentum=0.5)])
     model.compile(ClipAdam(), "mse")
@@ -109,7 +102,6 @@ class Remembering(keras.layers.Layer):
         return x
 
 
-@pytest.mark.slow
 def test_a_layer_whose_state_holds_nan_on_purpose_goes_on():
     layer = Remembering()
     model = keras.Sequential([keras.Input((3,)), layer, small_model()])
@@ -121,7 +113,6 @@ def test_a_layer_whose_state_holds_nan_on_purpose_goes_on():
 @pytest.mark.parametrize(
     "make", [keras.optimizers.Adam, lambda: ClipAdam(skip_nonfinite=False)]
 )
-@pytest.mark.slow
 def test_a_model_with_another_optimizer_is_left_as_in_keras(make):
     model = normalized(make())
     fit(model, spoiled.data()[0])
@@ -138,7 +129,6 @@ def test_a_model_with_no_such_state_gets_the_train_function_of_keras():
 
 
 @only_on("tensorflow")
-@pytest.mark.slow
 def test_a_stateful_layer_does_not_carry_the_nan_into_later_batches():
     assert_state_stays_finite(spoiled.recurrent(), spoiled.recurrent())
 
@@ -162,9 +152,7 @@ def test_the_buffers_of_a_pytorch_module_are_covered():
 
 @skips
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow("tensorflow", unless=lambda kind: kind == "own")
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-@pytest.mark.slow(unless=lambda value: np.isnan(value))
 def test_a_float8_layer_s_history_stays_finite(kind, value):
     dense = keras.layers.Dense(1)
     model = keras.Sequential([keras.Input((3,)), dense])
@@ -177,7 +165,6 @@ def test_a_float8_layer_s_history_stays_finite(kind, value):
 
 
 @only_on("torch", "tensorflow")
-@pytest.mark.slow
 @pytest.mark.parametrize("has_guard", [False, True])
 @pytest.mark.parametrize("where", ["compute_loss", "compute_metrics"])
 def test_ctrl_c_in_the_middle_of_a_bad_batch_leaves_the_state_finite(where, has_guard):

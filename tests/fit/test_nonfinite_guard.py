@@ -5,7 +5,6 @@ import warnings
 import keras
 import numpy as np
 import pytest
-import spoiled
 from helpers import (
     KERAS,
     KINDS,
@@ -20,25 +19,23 @@ from helpers import (
     skips,
     small_data,
     small_model,
+    spoiled,
     start_python,
     values,
 )
-from known_norms import linear_model, run
-from spoiled import assert_bad_batches_leave_no_trace, normalized
+from helpers.known_norms import linear_model, run
+from helpers.spoiled import assert_bad_batches_leave_no_trace, normalized
 
 from keras_clipada import ClipAdam, ClipSGD, NonFiniteGuard
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow(unless=lambda kind: kind == "own")
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param({}, marks=pytest.mark.slow),
+        {},
         pytest.param({"steps_per_execution": 3}, marks=several_steps),
-        pytest.param(
-            {"jit_compile": True}, marks=[only_on("tensorflow"), pytest.mark.slow]
-        ),
+        pytest.param({"jit_compile": True}, marks=only_on("tensorflow")),
     ],
     ids=str,
 )
@@ -49,7 +46,6 @@ def test_statistics_loss_and_metrics_are_those_of_the_other_batches(kind, option
 
 @skips
 @pytest.mark.parametrize("eager", [False, True])
-@pytest.mark.slow(unless=lambda eager: not eager)
 def test_the_batch_that_builds_the_model_is_guarded_too(eager):
     model = keras.Sequential([keras.layers.BatchNormalization(momentum=0.5)])
     model.compile(ClipAdam(), "mse", metrics=["mae"], run_eagerly=eager)
@@ -108,7 +104,6 @@ def test_an_epoch_with_no_good_batch_has_no_loss_rather_than_a_perfect_one():
     assert np.isfinite(history["val_loss"])
 
 
-@pytest.mark.slow("tensorflow")
 def test_it_stops_after_so_many_skips_in_a_row_and_not_for_shorter_runs():
     norms = [np.nan, np.nan, 1, np.nan, np.nan, 1, 1, *[np.nan] * 5, 1]
     model = linear_model(ClipSGD())
@@ -119,7 +114,6 @@ def test_it_stops_after_so_many_skips_in_a_row_and_not_for_shorter_runs():
 
 
 @skips
-@pytest.mark.slow("tensorflow")
 def test_it_compiles_once_and_leaves_the_model_unguarded_even_after_an_error():
     traces = []
 
@@ -155,14 +149,12 @@ def test_a_nan_loss_with_a_finite_gradient_is_kept_whole_and_counted(loss, bad):
 
 
 @only_on("jax", "tensorflow")
-@pytest.mark.slow("tensorflow")
 def test_a_compiled_step_keeps_and_counts_such_a_batch_too():
     check_nan_loss(y_log_y, 0.0)
 
 
 @skips
 @only_on("jax", "tensorflow")
-@pytest.mark.slow
 def test_nan_targets_under_mae_end_as_without_the_guard_on_any_backend():
     """The sign of NaN, and so this gradient, differs between backends."""
     with warnings.catch_warnings(action="ignore"):
@@ -192,7 +184,6 @@ def check_nan_loss(loss, bad):
     assert_close(guarded.get_weights(), with_bad_targets(loss, bad)[0].get_weights())
 
 
-@pytest.mark.slow
 def test_two_guards_are_as_one(monkeypatch):
     model, made = normalized(), []
     make = model.make_train_function
@@ -205,7 +196,6 @@ def test_two_guards_are_as_one(monkeypatch):
 
 
 @skips
-@pytest.mark.slow
 def test_a_stopped_run_keeps_its_backup_and_a_finished_one_does_not(tmp_path):
     model, (x, y) = small_model(ClipAdam()), small_data()
     backup = keras.callbacks.BackupAndRestore(str(tmp_path / "backup"))
@@ -217,7 +207,8 @@ def test_a_stopped_run_keeps_its_backup_and_a_finished_one_does_not(tmp_path):
 
 
 WITH_NNX = """
-import dirty, keras, spoiled
+import keras
+from helpers import dirty, spoiled
 assert keras.config.is_nnx_enabled()
 spoiled.assert_bad_batches_leave_no_trace(spoiled.normalized(), spoiled.normalized())
 spoiled.assert_state_stays_finite(spoiled.normalized(), spoiled.normalized())
@@ -227,7 +218,6 @@ dirty.assert_trains_as_without_bad_rows(dirty.net, (dirty.spoiled(x), y))
 
 
 @only_on("jax")
-@pytest.mark.slow
 @pytest.mark.skipif(KERAS < (3, 16), reason="needs the Keras that fits this Flax")
 def test_with_nnx_enabled_the_callbacks_and_the_default_work():
     # Flax 0.12.12 does not import with JAX 0.12, which Python 3.12 and later get.

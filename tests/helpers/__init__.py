@@ -9,21 +9,17 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from reference import CLASSES
 
 import keras_clipada
+from helpers.reference import CLASSES
 
 BACKEND = keras.backend.backend()
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
+ROOT, SAVED = TESTS.parent, TESTS / "saved"
 SHAPES = [(3, 2), (4,), ()]
 KINDS = ["own", "wrapped"]
 CLIP_CLASSES = [name for name, switches in CLASSES.items() if switches[1]]
-
-
-def only_on(*backends):
-    return pytest.mark.skipif(BACKEND not in backends, reason=f"needs {backends}")
-
-
+only_on = pytest.mark.only_on
 KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
 several_steps = pytest.mark.skipif(
     BACKEND == "torch" and KERAS < (3, 16), reason="needs `steps_per_execution`"
@@ -200,7 +196,7 @@ def fit(model, data=None, batch_size=16, **options):
 
 def examples(page):
     """Return the Python blocks of a page of the manual."""
-    text = (TESTS.parent / page).read_text(encoding="utf-8")
+    text = (ROOT / page).read_text(encoding="utf-8")
     return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
 
 
@@ -208,7 +204,7 @@ def start_python(*arguments, **environment):
     """Start a Python process that can import these helpers."""
     paths = [
         str(TESTS),
-        "" if BACKEND == "tensorflow" else str(TESTS / "without_tensorflow"),
+        "" if BACKEND == "tensorflow" else str(TESTS / "helpers/without_tensorflow"),
         *os.environ.get("PYTHONPATH", "").split(os.pathsep),
     ]
     return subprocess.Popen(

@@ -4,10 +4,9 @@ from functools import partial
 
 import keras
 import numpy as np
-import reference
-from helpers import BACKEND, make, problem
-from reference import CLASSES
 
+from helpers import BACKEND, make, problem, reference
+from helpers.reference import CLASSES
 from keras_clipada import ClipAdam, Clipped, ClipSGD, QuantileClipLevel
 
 

@@ -2,8 +2,8 @@
 
 import keras
 import numpy as np
-from helpers import assert_close, values
 
+from helpers import assert_close, values
 from keras_clipada import ClipRows, ClipSGD
 
 BATCH = 32

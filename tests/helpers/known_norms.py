@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+
 from helpers import fit
 
 NORMS = [0.5, 0.25, 8.0, 0.75, 2.0, 0.5]

@@ -2,9 +2,9 @@
 
 import keras
 import numpy as np
-from dirty import compiled, net, table
-from helpers import BACKEND, KERAS, native_batches
 
+from helpers import BACKEND, KERAS, native_batches
+from helpers.dirty import compiled, net, table
 from keras_clipada import ClipAdam
 
 layers, ops = keras.layers, keras.ops

@@ -1,8 +1,9 @@
 """`docs/rate-cap.md` in float64 NumPy, for one variable of at most 256 entries."""
 
 import numpy as np
-from reference import rms
 from scipy.stats import gmean
+
+from helpers.reference import rms
 
 
 class Cap:

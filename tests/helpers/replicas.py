@@ -7,10 +7,10 @@ import sys
 import keras
 import numpy as np
 import pytest
-from helpers import count, fit, small_data, small_model
-from inner import INNER
 
 import keras_clipada
+from helpers import count, fit, small_data, small_model
+from helpers.inner import INNER
 
 # A class of ours or one to wrap, its arguments, and whether the model has an embedding.
 CASES = [
@@ -49,13 +49,6 @@ LEVELS = {
     "variable": lambda: keras.Variable(0.3, trainable=False),
 }
 skips_spikes = pytest.mark.filterwarnings("ignore:.* has skipped.*skip_above")
-# TensorFlow always runs one of our classes and one wrapper, both with accumulation.
-_MARKS = {3: (), 6: (), 9: pytest.mark.slow, 10: pytest.mark.slow, 11: ()}
-_MARKS |= dict.fromkeys((12, 13), pytest.mark.slow)
-EACH_CASE = [
-    pytest.param(case, marks=_MARKS.get(index, pytest.mark.slow("tensorflow")))
-    for index, case in enumerate(CASES)
-]
 # `Clipped` around each optimizer that it can wrap.
 WRAPPED = [(name, {}, True) for name in INNER]
 

@@ -3,8 +3,8 @@
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close, count, fit, small_data, small_model
 
+from helpers import assert_close, count, fit, small_data, small_model
 from keras_clipada import ClipAdam, ClipSGD, NonFiniteGuard
 
 BATCH = 16

@@ -15,7 +15,7 @@ from helpers import (
     start_python,
     train,
 )
-from reference import CLASSES
+from helpers.reference import CLASSES
 
 import keras_clipada
 from keras_clipada import ClipAdam, ClipSGD, QuantileClipLevel
@@ -148,7 +148,6 @@ def test_two_gradients_for_one_variable_are_refused():
         ClipSGD().apply([x.value, x.value], [x, x])
 
 
-@pytest.mark.slow
 def test_import_adds_no_package_to_those_of_keras():
     script = (
         "import sys, keras; packages = lambda: {m.split('.')[0] for m in sys.modules};"

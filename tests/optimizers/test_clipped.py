@@ -3,10 +3,9 @@
 import keras
 import numpy as np
 import pytest
-import reference
-from helpers import assert_close, count, problem, stepper, train, values
-from inner import INNER, OF_KERAS, groups, needs_groups
-from reference import MODES
+from helpers import assert_close, count, problem, reference, stepper, train, values
+from helpers.inner import INNER, OF_KERAS, groups, needs_groups
+from helpers.reference import MODES
 
 from keras_clipada import ClipAdam, Clipped, ClipSGD, QuantileClipLevel
 
@@ -39,12 +38,6 @@ def test_no_optimizer_of_keras_is_missed():
 @pytest.mark.parametrize(
     ("name", "mode"), [(name, mode) for name in INNER for mode in MODES]
 )
-@pytest.mark.slow(
-    unless=lambda name, mode: MODES.index(mode) == list(INNER).index(name) % 3
-)
-@pytest.mark.slow(
-    "tensorflow", unless=lambda name: name in ("Muon", "Nadam", "subclass")
-)
 def test_equals_the_plain_optimizer_on_gradients_clipped_in_numpy(name, mode):
     weights, good = problem()
     good[4][0][0, 0] = 2e19
@@ -60,8 +53,6 @@ def test_equals_the_plain_optimizer_on_gradients_clipped_in_numpy(name, mode):
 
 
 @pytest.mark.parametrize("name", INNER)
-@pytest.mark.slow(unless=lambda name: name in ("Nadam", "MultiOptimizer"))
-@pytest.mark.slow("tensorflow", unless=lambda name: name == "Nadam")
 def test_the_mean_of_a_window_is_clipped_once_and_a_bad_window_is_dropped(name):
     weights, good = problem(steps=9)
     given = [*good[:3], good[0], spoil(good[1], np.nan), good[2], *good[3:]]
@@ -97,7 +88,6 @@ def test_groups_share_one_norm_and_one_decision_to_skip(compiled):
 
 
 @pytest.mark.parametrize("level", ["auto", QuantileClipLevel(0.7, 1.5)], ids=str)
-@pytest.mark.slow("tensorflow")
 def test_an_automatic_level_clips_as_it_does_in_our_own_classes(level):
     weights, gradients = problem(steps=12)
     assert_close(
@@ -107,7 +97,6 @@ def test_an_automatic_level_clips_as_it_does_in_our_own_classes(level):
 
 
 @pytest.mark.parametrize("batches", [4, 5])
-@pytest.mark.slow("tensorflow")
 def test_a_trained_optimizer_keeps_its_state_even_inside_a_window(batches):
     weights, gradients = problem(steps=8)
     inner, variables = Adam(0.05, gradient_accumulation_steps=2), variables_of(weights)

@@ -12,7 +12,7 @@ from helpers import (
     small_model,
     values,
 )
-from inner import INNER, groups, needs_groups
+from helpers.inner import INNER, groups, needs_groups
 
 from keras_clipada import ClipMonitor, Clipped
 
@@ -21,7 +21,6 @@ EMA = {"use_ema": True, "ema_momentum": 0.6}
 
 
 @pytest.mark.parametrize("name", INNER)
-@pytest.mark.slow(unless=lambda name: name in ("Lamb", "ScheduleFreeAdamW"))
 def test_a_row_of_nan_costs_its_batch_and_the_monitor_counts_it(name):
     x, y = small_data()
     y[20] = np.nan
@@ -45,7 +44,6 @@ def test_a_rate_is_read_and_written_through():
 
 
 @pytest.mark.parametrize("scales_loss", [False, True])
-@pytest.mark.slow("tensorflow", unless=lambda scales_loss: scales_loss)
 def test_a_rate_scheduler_and_swapped_averages_give_what_they_give_in_keras(
     scales_loss,
 ):
@@ -66,7 +64,6 @@ def test_a_rate_scheduler_and_swapped_averages_give_what_they_give_in_keras(
 
 
 @needs_groups
-@pytest.mark.slow("tensorflow")
 def test_the_averages_of_groups_are_swapped_and_fit_can_be_called_again():
     def run(wrap):
         inner = groups(Adam(0.1), {".*kernel": Adam(0.1, **EMA)})
@@ -81,7 +78,6 @@ def test_the_averages_of_groups_are_swapped_and_fit_can_be_called_again():
 
 
 @needs_groups
-@pytest.mark.slow
 def test_a_rate_scheduler_reaches_each_group():
     inner = groups(Adam(0.5), {".*kernel": Adam(2.0)})
     halve = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
@@ -106,7 +102,6 @@ def test_mixed_float16_clips_the_unscaled_gradient():
     assert_close(actual, expected, 2e-3)
 
 
-@pytest.mark.slow("tensorflow")
 def test_the_monitor_numbers_batches_from_the_start_of_a_rescued_run():
     model, (x, y) = small_model(Adam()), small_data()
     fit(model)

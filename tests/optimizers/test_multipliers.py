@@ -5,7 +5,6 @@ import json
 import keras
 import numpy as np
 import pytest
-import reference
 from helpers import (
     assert_close,
     assert_resumes,
@@ -15,6 +14,7 @@ from helpers import (
     once,
     problem,
     rates,
+    reference,
     reloaded,
     small_model,
     stepper,
@@ -49,8 +49,6 @@ def by_the_paper(name, optimizer, weights, gradients, **changes):
 
 
 @pytest.mark.parametrize("name", reference.CLASSES)
-@pytest.mark.slow(unless=lambda name: name in ("ClipAdam", "ClipRAdaGradD"))
-@pytest.mark.slow("tensorflow", unless=lambda name: name == "ClipAdam")
 def test_a_variable_moves_and_decays_at_its_own_rate_under_one_norm(name):
     weights, gradients = problem()
     optimizer = make(

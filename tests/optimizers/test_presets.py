@@ -1,8 +1,7 @@
 """The fourteen classes are one rule. This is the table of their released constants."""
 
 import pytest
-import reference
-from helpers import assert_close, make, problem, train
+from helpers import assert_close, make, problem, reference, train
 
 ADAGRAD = {"learning_rate": 1.0, "b0": 1.0, "accumulator_mode": "global"}
 ADAGRAD |= {"beta_1": 0.0, "epsilon": 1e-7}

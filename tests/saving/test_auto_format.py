@@ -8,13 +8,13 @@ import sys
 import zipfile
 from functools import partial
 from itertools import permutations
-from pathlib import Path
 
 import h5py
 import keras
 import numpy as np
 import pytest
 from helpers import (
+    SAVED,
     assert_close,
     count,
     everything,
@@ -29,8 +29,6 @@ from helpers import (
 from numpy.linalg import norm
 
 from keras_clipada import Clipped, WarmupLinearDecay
-
-SAVED = Path(__file__).parent / "saved"
 
 
 def adam():
@@ -147,10 +145,6 @@ def in_file(name, folder):
 @pytest.mark.parametrize(
     ("version", "name", "size"), [run for run in RUNS if run[1:] not in CHANGED]
 )
-@pytest.mark.slow(unless=lambda name, size: size == "large" or name == "ClipAdam")
-@pytest.mark.slow(
-    "tensorflow", unless=lambda name, size: (name, size) == ("ClipAdam", "large")
-)
 def test_the_steps_go_on_as_they_would_have(version, name, size):
     actual, expected = resumed(version, name, size)
     errors = norm(actual - expected, axis=1) / norm(expected, axis=1)
@@ -199,7 +193,6 @@ def test_a_state_goes_on_in_the_other_mode_that_has_its_shapes(names):
 
 
 @pytest.mark.parametrize("case", FILES)
-@pytest.mark.slow("tensorflow")
 def test_a_file_opens_whole_and_takes_the_update_that_it_would_have(case):
     version, make_optimizer = FILES[case]
     loaded = keras.saving.load_model(SAVED / f"{case}.keras")

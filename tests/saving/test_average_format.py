@@ -5,7 +5,6 @@ Running this file with release 0.1.0, on TensorFlow and then on JAX, wrote
 """
 
 import pickle
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -14,6 +13,7 @@ from helpers import (
     BACKEND,
     KERAS,
     KINDS,
+    SAVED,
     assert_close,
     assert_resumes,
     everything,
@@ -27,7 +27,7 @@ from helpers import (
 
 from keras_clipada import ClipAdam, Clipped
 
-SAVED = Path(__file__).parent / "saved" / "averages"
+FOLDER = SAVED / "averages"
 pytestmark = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -43,20 +43,20 @@ def untrained(kind):
 
 
 def stored(kind, backend):
-    with np.load(SAVED / f"{kind}-{backend}.npz") as arrays:
+    with np.load(FOLDER / f"{kind}-{backend}.npz") as arrays:
         return list(arrays.values())
 
 
 def from_keras_file(kind):
-    return keras.saving.load_model(SAVED / f"{kind}.keras")
+    return keras.saving.load_model(FOLDER / f"{kind}.keras")
 
 
 def from_pickle(kind):
-    return pickle.loads((SAVED / f"{kind}.pickle").read_bytes())
+    return pickle.loads((FOLDER / f"{kind}.pickle").read_bytes())
 
 
 def from_weights_file(kind):
-    (model := untrained(kind)).load_weights(SAVED / f"{kind}.weights.h5")
+    (model := untrained(kind)).load_weights(FOLDER / f"{kind}.weights.h5")
     return model
 
 
@@ -95,7 +95,7 @@ def test_an_older_orbax_checkpoint_opens_whole(kind):
     # A path has the number that Keras gives a model, so make them as the writer did.
     keras.backend.clear_session(free_memory=False)
     model = {each: untrained(each) for each in KINDS}[kind]
-    model.load_weights(SAVED / f"{kind}-orbax")
+    model.load_weights(FOLDER / f"{kind}-orbax")
     assert_whole(model, stored(kind, "jax"))
 
 
@@ -106,7 +106,7 @@ def test_an_older_tensorflow_checkpoint_opens_whole(kind):
     model = untrained(kind)
     model.optimizer.build(model.trainable_variables)
     checkpoint = tf.train.Checkpoint(model=model, optimizer=model.optimizer)
-    checkpoint.read(str(SAVED / f"{kind}-checkpoint")).expect_partial()
+    checkpoint.read(str(FOLDER / f"{kind}-checkpoint")).expect_partial()
     assert_whole(model, stored(kind, "tensorflow"))
 
 
@@ -130,25 +130,25 @@ def test_the_new_state_resumes(kind, tmp_path):
 def write(kind):
     model = untrained(kind)
     fit(model, epochs=2)
-    np.savez(SAVED / f"{kind}-{BACKEND}.npz", *everything(model))
+    np.savez(FOLDER / f"{kind}-{BACKEND}.npz", *everything(model))
     if BACKEND == "tensorflow":
         import tensorflow as tf
 
         checkpoint = tf.train.Checkpoint(model=model, optimizer=model.optimizer)
-        checkpoint.write(str(SAVED / f"{kind}-checkpoint"))
+        checkpoint.write(str(FOLDER / f"{kind}-checkpoint"))
         return
-    model.save(SAVED / f"{kind}.keras")
-    model.save_weights(SAVED / f"{kind}.weights.h5")
-    (SAVED / f"{kind}.pickle").write_bytes(pickle.dumps(model))
-    folder = str(SAVED / f"{kind}-orbax")
+    model.save(FOLDER / f"{kind}.keras")
+    model.save_weights(FOLDER / f"{kind}.weights.h5")
+    (FOLDER / f"{kind}.pickle").write_bytes(pickle.dumps(model))
+    folder = str(FOLDER / f"{kind}-orbax")
     orbax = keras.callbacks.OrbaxCheckpoint(folder, save_on_background=False)
     orbax.set_model(model)
     orbax.on_epoch_end(0)
-    for marker in SAVED.rglob("commit_success.txt"):
+    for marker in FOLDER.rglob("commit_success.txt"):
         marker.write_text("")  # It has the folder's absolute path.
 
 
 if __name__ == "__main__":
-    SAVED.mkdir(exist_ok=True)
+    FOLDER.mkdir(exist_ok=True)
     for kind in KINDS:
         write(kind)

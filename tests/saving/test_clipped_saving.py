@@ -19,7 +19,7 @@ from helpers import (
     small_model,
     values,
 )
-from inner import INNER
+from helpers.inner import INNER
 
 from keras_clipada import Clipped
 
@@ -45,7 +45,6 @@ def test_a_file_names_no_class_that_only_pytorch_has(name):
 
 
 @pytest.mark.parametrize("scales_loss", [False, True])
-@pytest.mark.slow("tensorflow")
 def test_a_checkpoint_of_the_plain_optimizer_loads_into_the_wrapper(
     scales_loss, tmp_path
 ):
@@ -84,7 +83,6 @@ def test_the_slots_are_in_a_file_once(tmp_path):
     assert numbers(optimizer) == numbers(Adam()) + scalars
 
 
-@pytest.mark.slow("tensorflow")
 def test_another_kind_of_level_is_warned_of_and_the_slots_still_load(tmp_path):
     saved, fresh = (
         small_model(Clipped(Adam())),

@@ -2,12 +2,11 @@
 
 import pickle
 from contextlib import nullcontext
-from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
-from helpers import KINDS, fit, once, reloaded, small_data, small_model, values
+from helpers import KINDS, SAVED, fit, once, reloaded, small_data, small_model, values
 from packaging.version import Version
 
 from keras_clipada import ClipAdamW, Clipped
@@ -64,7 +63,6 @@ def two_parts(optimizer, *names):
     return model
 
 
-@pytest.mark.slow
 @each_kind
 @pytest.mark.parametrize("is_built", [True, False])
 def test_variables_and_patterns_are_saved(kind, is_built, tmp_path):
@@ -78,8 +76,6 @@ def test_variables_and_patterns_are_saved(kind, is_built, tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow(unless=lambda kind: kind == "own")
-@pytest.mark.slow("tensorflow")
 def test_freezing_a_layer_moves_no_exclusion(kind, tmp_path):
     model = small_model(decaying(kind))
     hidden, out = model.layers
@@ -126,7 +122,6 @@ def test_a_config_finds_the_variable_in_another_model_by_its_path(kind):
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "keras"])
-@pytest.mark.slow(unless=lambda kind: kind == "own")
 def test_an_exclusion_after_a_fit_holds_or_is_refused_as_in_keras(kind):
     model = small_model(decaying(kind))
     assert factors(model) == [0.5] * 4
@@ -141,7 +136,7 @@ def test_an_exclusion_after_a_fit_holds_or_is_refused_as_in_keras(kind):
 @each_kind
 @pytest.mark.parametrize("moment", ["built", "unbuilt"])
 def test_the_exclusions_in_an_earlier_release_s_file_hold(kind, moment):
-    path = Path(__file__).parent / "saved" / f"excluded-{kind}-{moment}.keras"
+    path = SAVED / f"excluded-{kind}-{moment}.keras"
     with loading(moment == "built"):
         loaded = keras.saving.load_model(path)
     assert factors(loaded) == [0.5, 0.5, 1, 0.5]

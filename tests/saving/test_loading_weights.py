@@ -27,7 +27,6 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow
 def test_it_resumes_under_mixed_float16(kind, path):
     keras.config.set_dtype_policy("mixed_float16")
     model, resumed = small_model(adam(kind)), small_model(adam(kind))

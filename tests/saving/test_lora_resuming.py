@@ -8,7 +8,6 @@ from helpers import assert_close, count, fit, once, reloaded, values
 from keras_clipada import ClipAdam, ClipRAdaGradD, WarmupLinearDecay
 
 layers = keras.layers
-pytestmark = pytest.mark.slow
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(128, 8)).astype("float32")
 Y = X @ RNG.normal(size=(8, 4)).astype("float32")

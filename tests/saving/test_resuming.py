@@ -25,26 +25,7 @@ from helpers import (
     stepper,
     values,
 )
-
-from keras_clipada import Clipped, QuantileClipLevel, WarmupLinearDecay
-
-# An epoch is four batches, so a window of three is saved half full.
-OPTIMIZERS = {
-    "adam": lambda: make(
-        "ClipAdam",
-        WarmupLinearDecay(0.05, 20),
-        clip_level="auto",
-        gradient_accumulation_steps=3,
-    ),
-    "adagrad": lambda: make("ClipRAdaGradD", clip_level=QuantileClipLevel(0.4, 1.5)),
-    "factored": lambda: make("ClipRAdaGradD", b0=0.1, accumulator_mode="factored"),
-    "wrapped": lambda: Clipped(
-        keras.optimizers.Nadam(
-            WarmupLinearDecay(0.05, 20), gradient_accumulation_steps=3
-        ),
-        clip_level="auto",
-    ),
-}
+from helpers.stored import OPTIMIZERS
 
 
 def through_keras_file(model, build, folder):
@@ -95,13 +76,6 @@ if BACKEND == "tensorflow":
 
 
 @pytest.mark.parametrize(("name", "resume"), list(itertools.product(OPTIMIZERS, WAYS)))
-@pytest.mark.slow(
-    unless=lambda name, resume: name != "adagrad" and resume is not through_pickle
-)
-@pytest.mark.slow(
-    "tensorflow",
-    unless=lambda name, resume: (name, resume) == ("adam", through_checkpoint),
-)
 def test_resumes_exactly(name, resume, tmp_path):
     model, expected = trained(name)
     resumed = resume(model, OPTIMIZERS[name], tmp_path)
@@ -122,7 +96,6 @@ def test_resumes_from_shards(name, tmp_path):
 
 
 @only_on("tensorflow")
-@pytest.mark.slow
 def test_a_checkpoint_takes_a_weight_decay_that_is_a_variable(tmp_path):
     def build():
         optimizer = make("ClipAdam")
@@ -137,7 +110,7 @@ def test_a_checkpoint_takes_a_weight_decay_that_is_a_variable(tmp_path):
 KILLED = """
 import os, signal, sys, keras
 from helpers import built, fit
-from test_resuming import OPTIMIZERS
+from helpers.stored import OPTIMIZERS
 
 def kill(epoch, logs):
     if epoch == 4:
@@ -150,9 +123,7 @@ fit(built(OPTIMIZERS[sys.argv[2]]()), epochs=6, callbacks=[backup, killer])
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adam", "wrapped"])
-@pytest.mark.slow("torch", unless=lambda name: name == "adam")
 def test_backup_and_restore_resumes_a_killed_process(name, tmp_path):
     status, output = finish(start_python("-c", KILLED, tmp_path, name))
     assert status == -signal.SIGKILL, output
@@ -173,8 +144,6 @@ def test_numpy_arguments_round_trip(tmp_path):
 
 
 @pytest.mark.parametrize("steps", [None, 2])
-@pytest.mark.slow(unless=lambda steps: steps == 2)
-@pytest.mark.slow("tensorflow")
 def test_zeroed_slots_and_iterations_start_again_as_in_keras(steps):
     x = keras.Variable(0.0)
     optimizer = make("ClipAdam", 0.1, gradient_accumulation_steps=steps)

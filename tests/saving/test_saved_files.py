@@ -1,17 +1,17 @@
 """Files that a release wrote, each on one backend, resume on every backend.
 
 Keras loads optimizer state by position, so these hold the order of our variables.
-Never rewrite them. `python tests/test_saved_files.py NAME` writes those of a new case;
-run it with the oldest Keras that is supported. `test_auto_format.py` has the files with
-an older state of "auto".
+Never rewrite them. In `tests/`, `python -m saving.test_saved_files NAME` writes those
+of a new case; run it with the oldest Keras that is supported. `test_auto_format.py` has
+the files with an older state of "auto".
 """
 
 import sys
-from pathlib import Path
 
 import keras
 import pytest
 from helpers import (
+    SAVED,
     assert_close,
     everything,
     fit,
@@ -21,7 +21,6 @@ from helpers import (
 
 from keras_clipada import Clipped, QuantileClipLevel, WarmupLinearDecay
 
-SAVED = Path(__file__).parent / "saved"
 EPOCHS = 4
 
 
@@ -72,7 +71,6 @@ def trained(case):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.slow("tensorflow", unless=lambda case: case == "delayed-adam-from-torch")
 def test_saved_files_resume_as_if_training_had_not_stopped(case):
     whole, loaded = trained(case), keras.saving.load_model(SAVED / f"{case}.keras")
     from_weights = small_model(CASES[case]())

@@ -22,7 +22,6 @@ from helpers import (
 from keras_clipada import ClipAdam, ClipAdamW, Clipped, WarmupLinearDecay
 
 schedules = keras.optimizers.schedules
-pytestmark = pytest.mark.slow
 
 
 def adam(kind, rate, **options):

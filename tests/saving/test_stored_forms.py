@@ -8,7 +8,6 @@ file on TensorFlow, and then on JAX, wrote `saved/forms/`. Never rewrite that fo
 import json
 import pickle
 from functools import partial
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -16,6 +15,7 @@ import pytest
 from helpers import (
     BACKEND,
     CLIP_CLASSES,
+    SAVED,
     assert_close,
     everything,
     fit,
@@ -25,7 +25,8 @@ from helpers import (
     small_model,
     values,
 )
-from reference import CLASSES
+from helpers.reference import CLASSES
+from helpers.stored import listing
 
 from keras_clipada import (
     ClipAdam,
@@ -36,7 +37,7 @@ from keras_clipada import (
     WarmupLinearDecay,
 )
 
-FORMS = Path(__file__).parent / "saved" / "forms"
+FORMS = SAVED / "forms"
 # Orbax finds a variable by its path, which has the optimizer's name in it.
 TRAINED = {
     "own": lambda: ClipAdam(0.05, clip_level="auto", name="own"),
@@ -77,21 +78,6 @@ def kinds():
         "averages and sums": partial(own, use_ema=True, gradient_accumulation_steps=2),
         "level variable": lambda: own(clip_level=keras.Variable(1.0, name="level")),
     }
-
-
-def listing(optimizer):
-    """Describe the state for a float32 kernel and a float16 bias."""
-    optimizer.build(
-        [
-            keras.Variable(np.zeros((3, 2)), dtype="float32", name="kernel"),
-            keras.Variable(np.zeros(2), dtype="float16", name="bias"),
-        ]
-    )
-    # A count is as wide as the backend's integers.
-    return ", ".join(
-        f"{v.name} {'int' if 'int' in v.dtype else v.dtype} {list(v.shape)}"
-        for v in optimizer.variables
-    )
 
 
 def untrained(case):

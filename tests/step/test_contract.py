@@ -5,7 +5,6 @@ import itertools
 import keras
 import numpy as np
 import pytest
-import reference
 from helpers import (
     BACKEND,
     assert_close,
@@ -13,35 +12,17 @@ from helpers import (
     make,
     only_on,
     problem,
+    reference,
     small_model,
     train,
     values,
 )
-from reference import ACCUMULATORS, CLASSES, MODES
+from helpers.contract import arguments, check
+from helpers.reference import ACCUMULATORS, CLASSES, MODES
 
 from keras_clipada import AdaGrad, ClipAdam, ClipAdamW, ClipRAdaGradD, ClipSGD
 
 pytestmark = pytest.mark.usefixtures("either_path")
-
-
-def arguments(name, clip_mode="global", accumulator_mode="global", **others):
-    family, clips, reweights, _ = CLASSES[name]
-    chosen = {"learning_rate": 0.3, "beta_1": 0.0, "weight_decay": 0.0}
-    if clips:
-        chosen |= {"clip_level": 0.8, "clip_mode": clip_mode}
-    if reweights:
-        chosen |= {"eta": 0.4}
-    if family != "SGD":
-        chosen |= {"b0": 0.7, "accumulator_mode": accumulator_mode, "epsilon": 0.0}
-    if family == "Adam":
-        chosen |= {"beta_1": 0.8, "beta_2": 0.9, "bias_correction": False}
-    return chosen | {k: v for k, v in others.items() if k in chosen}
-
-
-def check(name, chosen, compiled=False, shapes=None):
-    weights, gradients = problem(shapes=shapes) if shapes else problem()
-    actual = train(make(name, **chosen), weights, gradients, compiled)
-    assert_close(actual, reference.run(name, weights, gradients, **chosen))
 
 
 EVERY_MODE = [
@@ -53,23 +34,8 @@ EVERY_MODE = [
 ]
 
 
-def covering_every_pair(cases):
-    """Return a few cases that have every pair of a class's traits and modes."""
-    pairs = {
-        case: set(itertools.combinations(enumerate((*CLASSES[case[0]], *case[1:])), 2))
-        for case in cases
-    }
-    missing, chosen = set().union(*pairs.values()), []
-    while missing:
-        chosen.append(max(cases, key=lambda case: len(pairs[case] & missing)))
-        missing -= pairs[chosen[-1]]
-    return chosen
-
-
-FEW = covering_every_pair(EVERY_MODE)
 every_mode = pytest.mark.parametrize(
-    ("name", "clip_mode", "accumulator_mode"),
-    [pytest.param(*c, marks=() if c in FEW else pytest.mark.slow) for c in EVERY_MODE],
+    ("name", "clip_mode", "accumulator_mode"), EVERY_MODE
 )
 
 
@@ -88,7 +54,6 @@ def test_follows_the_rule_with_every_option_on(name, clip_mode, accumulator_mode
 
 @only_on("torch")
 @pytest.mark.parametrize("name", CLASSES)
-@pytest.mark.slow("torch", unless=lambda name: name in ("ClipAdam", "ClipRAdaGradD"))
 @pytest.mark.parametrize("mode", MODES)
 def test_fused_kernels_follow_the_rule_on_tensors_that_they_cut_up(name, mode):
     b0 = 0.7 if CLASSES[name][3] else 0.0
@@ -100,17 +65,12 @@ def test_fused_kernels_follow_the_rule_on_tensors_that_they_cut_up(name, mode):
 @pytest.mark.parametrize(
     ("name", "mode"), list(itertools.product(["ClipRAdaGradD", "ClipAdam"], MODES))
 )
-@pytest.mark.slow(
-    unless=lambda name, mode: (name, mode) == ("ClipRAdaGradD", "variable")
-)
-@pytest.mark.slow("tensorflow")
 def test_a_model_that_is_updated_in_several_parts_follows_the_rule(name, mode):
     shapes = [(2,), (130, 130), *[(2, 3), (2,), ()] * 18]
     check(name, arguments(name, mode, mode, weight_decay=0.1), True, shapes)
 
 
 @pytest.mark.parametrize("name", ["ClipRAdaGradD", "ClipRAdam"])
-@pytest.mark.slow("tensorflow")
 def test_a_schedule_sets_both_the_rate_and_lr_squared(name):
     weights, gradients = problem()
     chosen = arguments(name, eta="lr_squared")
@@ -144,15 +104,12 @@ def test_a_schedule_sets_both_the_rate_and_lr_squared(name):
     ],
     ids=["Adam", "Adam-epsilon", "Adam-clipnorm", "AdamW", "Adagrad", "SGD-momentum"],
 )
-@pytest.mark.slow("tensorflow")
 def test_equals_its_keras_peer(ours, peer):
     weights, gradients = problem(steps=12)
     assert_close(train(ours(), weights, gradients), train(peer(), weights, gradients))
 
 
 @pytest.mark.parametrize("name", CLASSES)
-@pytest.mark.slow("jax", "torch", unless=lambda name: name == "ClipRAdaGradD")
-@pytest.mark.slow("tensorflow")
 def test_defaults_lower_the_loss_in_fit(name):
     x = np.random.default_rng(0).normal(size=(256, 3)).astype("float32")
     history = fit(small_model(make(name)), (x, x[:, :1]), batch_size=8, epochs=6)

@@ -5,10 +5,19 @@ import math
 import keras
 import numpy as np
 import pytest
-import reference
-from helpers import assert_close, make, once, only_on, problem, stepper, train, values
-from test_contract import arguments, check
-from test_stored_forms import listing
+from helpers import (
+    assert_close,
+    make,
+    once,
+    only_on,
+    problem,
+    reference,
+    stepper,
+    train,
+    values,
+)
+from helpers.contract import arguments, check
+from helpers.stored import listing
 
 from keras_clipada import ClipAdaGrad, ClipRAdaGradD
 
@@ -31,7 +40,6 @@ def factored(name, clip_mode="global", **options):
 
 
 @pytest.mark.parametrize("name", ["ClipRAdaGradD", "ClipAdam"])
-@pytest.mark.slow(unless=lambda name: name == "ClipRAdaGradD")
 def test_kernels_of_any_rank_follow_the_reference(name):
     check(name, factored(name, b0=0.01), compiled=True, shapes=KERNELS)
 
@@ -46,7 +54,6 @@ def test_the_fused_kernel_follows_it_in_pieces_and_stacks(name, mode, monkeypatc
     check(name, chosen, shapes=[(5,), (23, 4, 5), (3, 100), *[(4, 4)] * 5])
 
 
-@pytest.mark.slow
 def test_a_gradient_of_rank_one_gets_the_step_of_an_accumulator_for_each_entry():
     rng = np.random.default_rng(0)
     one = np.outer(rng.normal(size=5), rng.normal(size=7)).astype("float32")
@@ -83,7 +90,6 @@ def test_the_state_is_a_number_for_each_row_and_column(shape, numbers):
     ("name", "rates"),
     [("ClipAdaGrad", 1), ("ClipAdaGradD", 1), ("ClipAdam", 6), ("ClipRAdamD", 6)],
 )
-@pytest.mark.slow(unless=lambda name: name == "ClipAdaGradD")
 def test_a_token_and_a_unit_that_wake_get_no_huge_step(name, rates):
     table = keras.Variable("zeros", (30, 20))
     optimizer = make(name, 0.01, b0=1e-6, beta_1=0, accumulator_mode="factored")
@@ -101,7 +107,6 @@ def test_a_token_and_a_unit_that_wake_get_no_huge_step(name, rates):
     assert 0.001 < moved.min() <= moved.max() < 0.01001 * rates
 
 
-@pytest.mark.slow
 def test_a_gradient_whose_square_overflows_enters_the_factors_clipped():
     weights, gradients = problem(shapes=[(4, 3)])
     gradients[1][0][0, :2] = 3e38, -2e38
@@ -110,7 +115,6 @@ def test_a_gradient_whose_square_overflows_enters_the_factors_clipped():
     assert_close(actual, reference.run("ClipRAdaGradD", weights, gradients, **chosen))
 
 
-@pytest.mark.slow
 def test_a_rate_of_zero_moves_nothing_and_spoils_nothing():
     weights, gradients = problem(steps=2)
     rates = keras.optimizers.schedules.PiecewiseConstantDecay([0], [0.0, 0.3])
@@ -120,7 +124,6 @@ def test_a_rate_of_zero_moves_nothing_and_spoils_nothing():
     assert_close(train(optimizer, weights, gradients), expected)
 
 
-@pytest.mark.slow
 def test_half_precision_variables_follow_the_reference():
     weights, gradients = problem(shapes=KERNELS)
     weights = [w.astype("float16") for w in weights]
@@ -130,7 +133,6 @@ def test_half_precision_variables_follow_the_reference():
     assert_close(actual, expected, 1e-3)
 
 
-@pytest.mark.slow
 def test_kernels_of_one_shape_keep_their_own_levels_and_multipliers():
     weights, gradients = problem(shapes=[(4, 3)] * 3)
     variables = [keras.Variable(w, name=n) for w, n in zip(weights, "abc", strict=True)]
@@ -144,7 +146,6 @@ def test_kernels_of_one_shape_keep_their_own_levels_and_multipliers():
     assert_close(values(variables), [a, (b + weights[1]) / 2, c])
 
 
-@pytest.mark.slow
 def test_clipping_by_unit_gives_the_step_of_gradients_that_came_clipped():
     weights, gradients = problem(shapes=KERNELS[:4])
 
@@ -166,7 +167,6 @@ def test_files_have_the_rows_and_then_the_columns_under_these_names():
     )
 
 
-@pytest.mark.slow
 def test_the_factors_take_the_gradient_that_a_subclass_hands_on():
     class Doubled(ClipAdaGrad):
         def update_step(self, gradient, variable, learning_rate):
@@ -179,7 +179,6 @@ def test_the_factors_take_the_gradient_that_a_subclass_hands_on():
     assert_close(train(Doubled(**chosen), weights, gradients), expected)
 
 
-@pytest.mark.slow("tensorflow")
 def test_a_compiled_step_with_no_clipping_skips_a_nan_and_keeps_its_factors():
     weights, gradients = problem()
     chosen = factored("AdaGradD")

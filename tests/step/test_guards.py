@@ -3,20 +3,20 @@
 import keras
 import numpy as np
 import pytest
-import reference
 from helpers import (
     assert_close,
     count,
     fit,
     make,
     problem,
+    reference,
     small_data,
     small_model,
     stepper,
     train,
     values,
 )
-from reference import CLASSES, MODES
+from helpers.reference import CLASSES, MODES
 
 from keras_clipada import AdaGrad, ClipAdaGrad, ClipAdam, ClipSGD
 
@@ -39,7 +39,6 @@ def test_a_finite_gradient_of_any_size_is_clipped_in_its_direction(mode, compile
 
 
 @pytest.mark.parametrize("accumulator_mode", MODES)
-@pytest.mark.slow("tensorflow")
 def test_a_spike_enters_the_accumulator_at_its_clipped_size(accumulator_mode):
     weights, gradients = problem()
     gradients[1][0][0, 0] = 3e38
@@ -58,8 +57,6 @@ def test_a_spike_enters_the_accumulator_at_its_clipped_size(accumulator_mode):
         ("ClipRAdaGradD", {"clip_level": "auto"}),
     ],
 )
-@pytest.mark.slow(unless=lambda name, options: options or name == "AdaGrad")
-@pytest.mark.slow("tensorflow", unless=lambda name: name == "ClipRAdaGradD")
 def test_a_non_finite_gradient_is_as_if_it_never_came(name, options):
     weights, gradients = problem()
     spoiled = list(gradients)
@@ -124,7 +121,6 @@ def test_schedules_averages_and_constraints_go_on_over_a_skip():
 @pytest.mark.parametrize(
     ("mode", "clipped"), [("global", 2), ("variable", 1), ("coordinate", 0)]
 )
-@pytest.mark.slow("tensorflow")
 def test_state_reports_the_last_norm_and_the_clipped_updates(mode, clipped):
     optimizer = ClipSGD(clip_mode=mode)
     gradients = [[[0.9, 0.0], [0.9]], [[0.9, 0.9], [0.0]], [[0.3, 0.0], [0.4]]]
@@ -133,7 +129,6 @@ def test_state_reports_the_last_norm_and_the_clipped_updates(mode, clipped):
     assert_close(values([optimizer.grad_norm]), [0.5])
 
 
-@pytest.mark.slow("tensorflow")
 def test_fit_warns_of_skipped_updates_once():
     x, y = small_data()
     y[20] = np.nan

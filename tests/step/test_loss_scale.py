@@ -15,7 +15,7 @@ from helpers import (
     small_data,
     small_model,
 )
-from spoiled import assert_bad_batches_leave_no_trace, normalized
+from helpers.spoiled import assert_bad_batches_leave_no_trace, normalized
 
 from keras_clipada import (
     ClipAdam,
@@ -45,7 +45,6 @@ def assert_learns(model):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow(unless=lambda kind: kind == "own")
 def test_with_no_callback_every_nan_batch_is_counted_and_warned_of(kind):
     model = half_model(sgd(kind))
     with pytest.warns(RuntimeWarning, match="skipped 40 "):
@@ -55,8 +54,6 @@ def test_with_no_callback_every_nan_batch_is_counted_and_warned_of(kind):
 
 @skips
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow(unless=lambda kind: kind == "own")
-@pytest.mark.slow("tensorflow")
 def test_a_nan_in_every_twelfth_batch_does_not_sink_the_scale(kind):
     model, x = half_model(sgd(kind, 0.01)), X.copy()
     x[16 :: 12 * 16, 0] = np.nan
@@ -67,8 +64,6 @@ def test_a_nan_in_every_twelfth_batch_does_not_sink_the_scale(kind):
 
 
 @pytest.mark.parametrize("guarded", [False, True])
-@pytest.mark.slow(unless=lambda guarded: guarded)
-@pytest.mark.slow("tensorflow")
 def test_targets_that_need_a_scale_below_1_train_as_in_keras(guarded):
     stock = half_model(keras.optimizers.SGD(0.1, global_clipnorm=1.0))
     model = half_model(sgd("own", 0.1))
@@ -79,7 +74,6 @@ def test_targets_that_need_a_scale_below_1_train_as_in_keras(guarded):
     assert_close(model.get_weights(), stock.get_weights(), 1e-3)
 
 
-@pytest.mark.slow
 def test_the_diagnostics_blame_no_clean_row_for_an_overflow_of_float16():
     data = X[:64].copy(), Y[:64] + 40_000
     data[0][5, 0] = np.nan
@@ -111,7 +105,6 @@ def test_a_loaded_model_counts_them_too_and_the_monitor_warns(tmp_path):
 
 
 @pytest.mark.parametrize("guarded", [False, True])
-@pytest.mark.slow(unless=lambda guarded: guarded)
 def test_finding_the_scale_raises_no_alarm(guarded):
     model = half_model(LossScaleOptimizer(ClipAdam(), initial_scale=2.0**30))
     monitor = ClipMonitor()
@@ -121,7 +114,6 @@ def test_finding_the_scale_raises_no_alarm(guarded):
     assert not monitor.trace["skipped"].any()
 
 
-@pytest.mark.slow("tensorflow")
 def test_under_the_guard_a_bad_batch_is_counted_and_costs_no_scale():
     models = (normalized(LossScaleOptimizer(ClipAdam(), 64.0)) for _ in range(2))
     assert_bad_batches_leave_no_trace(*models)
@@ -134,8 +126,6 @@ def no_gradient(y, prediction):
 
 # A finite loss does not tell a bad batch from an overflow, so the scale goes first.
 @pytest.mark.parametrize(("loss", "batches"), [("mse", 25), (no_gradient, 36)])
-@pytest.mark.slow(unless=lambda loss: loss == "mse")
-@pytest.mark.slow("tensorflow")
 def test_the_guard_stops_a_hopeless_run_and_the_model_can_go_on(loss, batches):
     model = half_model(None)
     model.compile(optimizer := LossScaleOptimizer(ClipAdam(0.01)), loss)

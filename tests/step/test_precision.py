@@ -5,7 +5,6 @@ import contextlib
 import keras
 import numpy as np
 import pytest
-import reference
 from helpers import (
     BACKEND,
     KINDS,
@@ -14,6 +13,7 @@ from helpers import (
     fit,
     make,
     problem,
+    reference,
     sgd,
     small_model,
     stepper,
@@ -35,7 +35,6 @@ def float64_enabled():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.slow("tensorflow", unless=lambda dtype: dtype == "float16")
 @pytest.mark.parametrize("compiled", [False, True])
 def test_half_precision_gives_the_float32_result_rounded(dtype, compiled):
     # Each step is below half the spacing of either type at 4.
@@ -103,7 +102,6 @@ def test_float64_and_float32_share_a_norm_that_overflows_float64_squares():
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
-@pytest.mark.slow("tensorflow", unless=lambda policy: policy == "mixed_float16")
 def test_mixed_precision_clips_the_unscaled_gradient(policy):
     def weights():
         optimizer = ClipSGD(0.1, clip_level=2.0)
@@ -134,7 +132,6 @@ def test_a_complex_variable_is_refused(kind):
     ids=KINDS,
 )
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.slow(unless=lambda dtype: dtype == "bfloat16")
 def test_an_average_in_half_precision_is_the_float32_one_rounded(build, dtype):
     def averaged(dtype):
         x, optimizer = keras.Variable([1.0], dtype=dtype), build(0.5, use_ema=True)

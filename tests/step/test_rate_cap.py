@@ -5,22 +5,21 @@ from functools import partial
 import keras
 import numpy as np
 import pytest
-import reference
 from helpers import (
-    BACKEND,
     assert_close,
     count,
     make,
     once,
     only_on,
     problem,
+    reference,
     stepper,
     train,
     values,
 )
+from helpers.reference_cap import Cap
 from keras import layers
 from keras.optimizers.schedules import PiecewiseConstantDecay
-from reference_cap import Cap
 
 from keras_clipada import ClipAdam, Clipped, ClipSGD, WarmupLinearDecay
 
@@ -72,7 +71,6 @@ def capped(rule, rate=None, **options):
 
 
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.slow(unless=lambda rule: rule == "RAdaGradD" and BACKEND == "jax")
 def test_each_rule_follows_the_transcription(rule, either_path):
     weights, gradients = pulled()
     expected, caps = transcribed(rule, weights, gradients, weight_decay=0.05)
@@ -107,7 +105,6 @@ def test_a_number_replaces_the_constant():
     )
 
 
-@pytest.mark.slow
 def test_half_precision_follows_the_transcription():
     weights, gradients = pulled(20)
     weights = [w.astype("float16") for w in weights]
@@ -116,7 +113,6 @@ def test_half_precision_follows_the_transcription():
     assert_close(actual, expected, 2e-3)
 
 
-@pytest.mark.slow
 def test_accumulated_batches_count_as_one_update():
     weights, gradients = pulled(32)
     expected, _ = transcribed("SGD", weights, gradients, rate=2.0)
@@ -170,7 +166,6 @@ def inner(name, rate, **options):
     ],
 )
 @pytest.mark.parametrize("window", [1, 2])
-@pytest.mark.slow
 def test_keras_optimizers_follow_the_transcription(
     rule, name, rate, options, changes, window
 ):
@@ -196,7 +191,6 @@ KNOWN += ["RMSprop", "ScheduleFreeAdamW", "SGD"]
 
 
 @pytest.mark.parametrize("name", KNOWN)
-@pytest.mark.slow
 def test_each_known_optimizer_is_held_to_about_the_cap(name):
     weights, gradients = problem(3, shapes=[(5, 4), (4,)])
     weights = [w / 6 for w in weights]
@@ -224,7 +218,6 @@ def test_variables_with_other_caps_step_as_they_would_alone(name):
 @pytest.mark.skipif(
     not hasattr(OPTIMIZERS, "MultiOptimizer"), reason="needs Keras 3.15"
 )
-@pytest.mark.slow
 def test_each_group_has_its_own_rate_and_length():
     weights, gradients = pulled(15)
     makers = partial(OPTIMIZERS.Adam, 1.0), partial(OPTIMIZERS.SGD, 3.0)
@@ -263,7 +256,6 @@ def test_a_rate_below_the_cap_changes_no_bit(name):
 
 
 @only_on("tensorflow")
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [
@@ -341,7 +333,7 @@ def test_without_a_model_attention_is_still_capped_by_its_width():
 
 
 @once
-@pytest.mark.slow("torch")
+@pytest.mark.slow
 def test_weights_that_must_grow_large_get_there():
     rng = np.random.default_rng(0)
     target, x = rng.normal(0, 100, (500, 1)), keras.Variable("zeros", (500, 1))
@@ -353,7 +345,7 @@ def test_weights_that_must_grow_large_get_there():
 
 
 @once
-@pytest.mark.slow("torch")
+@pytest.mark.slow
 def test_noise_that_inflates_the_weights_does_not_lift_the_cap():
     rng, x = np.random.default_rng(0), keras.Variable("zeros", (256,))
     apply = stepper(ClipSGD(1e4, rate_cap="auto"), [x])

@@ -28,7 +28,7 @@ def alarms(caught):
 
 
 @once
-@pytest.mark.slow("torch")
+@pytest.mark.slow
 def test_a_rate_that_ruins_adam_gives_the_tuned_loss():
     x = np.random.default_rng(0).normal(size=(2048, 4)).astype("float32")
     y = np.sin(2 * x[:, :1]) + np.abs(x[:, 1:2])
@@ -46,7 +46,6 @@ def test_a_rate_that_ruins_adam_gives_the_tuned_loss():
 
 
 @each_adam
-@pytest.mark.slow
 def test_a_saved_model_resumes(adam, tmp_path):
     model = small_model(adam(1.0, rate_cap=0.25))
     fit(model, epochs=5)
@@ -80,7 +79,6 @@ def test_a_run_that_starts_afresh_forgets_the_saved_cap(adam, tmp_path):
 
 
 @each_adam
-@pytest.mark.slow
 def test_reduce_on_plateau_lowers_a_capped_rate(adam):
     def last_move(factor):
         model = small_model(adam(10.0, rate_cap="auto"))
@@ -94,7 +92,6 @@ def test_reduce_on_plateau_lowers_a_capped_rate(adam):
     np.testing.assert_allclose(last_move(0.5), 5 * last_move(0.1), atol=1e-5)
 
 
-@pytest.mark.slow
 def test_mixed_float16_gives_about_the_steps_of_float32():
     def moves(policy):
         keras.config.set_dtype_policy(policy)
@@ -109,7 +106,6 @@ def test_mixed_float16_gives_about_the_steps_of_float32():
     assert_close(moves("mixed_float16"), expected, 2e-3)
 
 
-@pytest.mark.slow
 def test_the_monitor_logs_the_share_of_capped_weights():
     optimizer = ClipAdam(
         1.0,
@@ -124,7 +120,6 @@ def test_the_monitor_logs_the_share_of_capped_weights():
 
 
 @each_adam
-@pytest.mark.slow
 def test_the_monitor_warns_of_a_high_rate_before_it_comes(adam):
     class Stop(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):

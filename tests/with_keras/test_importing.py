@@ -6,9 +6,9 @@ import pytest
 from helpers import TESTS, finish, start_python
 
 
-@pytest.mark.slow("jax", "tensorflow", "torch")
+@pytest.mark.slow
 def test_keras_programs_give_the_same_results_after_the_import():
-    status, output = finish(start_python(TESTS / "programs_without_us.py"))
+    status, output = finish(start_python(TESTS / "helpers/programs_without_us.py"))
     assert status == 0, output
     before, after = json.loads(output.partition("results:")[2].splitlines()[0])
     assert after == before

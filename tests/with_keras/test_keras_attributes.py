@@ -46,13 +46,6 @@ def test_the_attributes_show_a_fixed_level_in_its_mode():
 @pytest.mark.parametrize(
     ("kind", "form", "level"), list(itertools.product(OURS, FORMS, [1.0, "auto", None]))
 )
-@pytest.mark.slow(
-    unless=lambda kind, form, level: (
-        (kind, form, level)
-        in [("own", "global_clipnorm", "auto"), ("wrapped", "clipvalue", 1.0)]
-    )
-)
-@pytest.mark.slow("tensorflow", unless=lambda kind: kind == "own")
 def test_an_assigned_form_replaces_the_level(kind, form, level):
     ours, peer = OURS[kind](clip_level=level), Adam(0.05)
     setattr(ours, form, 0.3)
@@ -70,7 +63,6 @@ def test_a_class_that_does_not_clip_follows_too():
 
 
 @pytest.mark.parametrize("kind", OURS)
-@pytest.mark.slow(unless=lambda kind: kind == "own")
 def test_an_eager_step_follows_each_change(kind):
     def run(optimizer):
         weights, gradients = problem(4)
@@ -85,7 +77,6 @@ def test_an_eager_step_follows_each_change(kind):
 
 
 @pytest.mark.parametrize("kind", OURS)
-@pytest.mark.slow(unless=lambda kind: kind == "own")
 def test_a_change_between_fits_holds_after_compiling_again(kind):
     def run(optimizer):
         model = small_model(optimizer)
@@ -139,7 +130,6 @@ def test_what_was_assigned_is_saved(tmp_path, kind, made, name, value):
 
 
 @pytest.mark.parametrize("kind", OURS)
-@pytest.mark.slow(unless=lambda kind: kind == "own")
 def test_a_compiled_step_follows_a_weight_decay_that_is_a_variable(kind):
     def run(optimizer):
         decay = keras.Variable(0.0, trainable=False)

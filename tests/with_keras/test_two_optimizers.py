@@ -3,8 +3,7 @@
 import keras
 import numpy as np
 import pytest
-import spoiled
-from helpers import BACKEND, assert_close, fit, skips, small_model
+from helpers import BACKEND, assert_close, fit, skips, small_model, spoiled
 
 from keras_clipada import ClipAdam, NonFiniteGuard
 
@@ -108,7 +107,6 @@ class StatelessPair(Pair):
 @skips
 @pytest.mark.parametrize("place", ["dict", "parts"])
 @pytest.mark.parametrize("guarded", [False, True])
-@pytest.mark.slow
 def test_bad_batches_leave_no_trace_wherever_the_optimizers_are(place, guarded):
     make = StatelessPair if BACKEND == "jax" else Pair
     model, reference, (bad, good) = make(place), make(place), spoiled.data()

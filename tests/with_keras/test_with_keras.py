@@ -5,7 +5,6 @@ import itertools
 import keras
 import numpy as np
 import pytest
-import reference
 from helpers import (
     BACKEND,
     KINDS,
@@ -14,6 +13,7 @@ from helpers import (
     fit,
     only_on,
     problem,
+    reference,
     sgd,
     small_data,
     small_model,
@@ -68,15 +68,6 @@ FEATURES = {
 
 
 @pytest.mark.parametrize("name", FEATURES)
-@pytest.mark.slow(
-    "tensorflow", unless=lambda name: name in ("ema_accumulated", "run_eagerly")
-)
-@pytest.mark.slow(
-    "jax",
-    unless=lambda name: (
-        name in ("ema_accumulated", "run_eagerly", "steps_per_execution")
-    ),
-)
 def test_a_feature_gives_what_it_gives_with_keras_adam(name):
     if name == "steps_per_execution" and BACKEND == "torch":
         pytest.skip("Keras has none there")
@@ -191,7 +182,6 @@ def test_sparse_and_strided_torch_gradients():
         assert_close(actual, [[[-0.1, 0], [-0.1, 0]]])
 
 
-@pytest.mark.slow("tensorflow")
 def test_accumulation_in_fit_equals_one_large_batch_with_an_embedding():
     data = small_data(embedding=True)
     small = small_model(ClipAdam(0.05, gradient_accumulation_steps=4), embedding=True)
@@ -216,9 +206,6 @@ def test_an_error_in_a_train_step_reaches_the_user():
     ("kind", "level", "mode"),
     list(itertools.product(KINDS, ["auto", 1.0], ["global", "variable"])),
 )
-@pytest.mark.slow(
-    unless=lambda kind, level, mode: (kind, level, mode) == ("own", "auto", "global")
-)
 def test_a_model_without_trainable_weights_fits_and_stays(kind, level, mode):
     model = small_model()
     model.trainable = False
@@ -232,8 +219,6 @@ def test_a_model_without_trainable_weights_fits_and_stays(kind, level, mode):
 @pytest.mark.parametrize(
     ("kind", "compiled"), list(itertools.product(KINDS, [False, True]))
 )
-@pytest.mark.slow(unless=lambda compiled: compiled)
-@pytest.mark.slow("tensorflow", unless=lambda kind: kind == "own")
 def test_a_sum_is_applied_though_the_last_batch_has_no_gradient_for_it(kind, compiled):
     x, y = keras.Variable([0.0, 0.0]), keras.Variable(0.0)
     x.constraint = keras.constraints.NonNeg()
@@ -247,7 +232,6 @@ def test_a_sum_is_applied_though_the_last_batch_has_no_gradient_for_it(kind, com
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.parametrize("build", [ClipAdam, wrapped_adam])
-@pytest.mark.slow(unless=lambda build: build is ClipAdam)
 def test_a_variable_without_a_gradient_in_a_whole_window_stays(build):
     optimizer = build(
         0.1, global_clipnorm=9, weight_decay=1.0, gradient_accumulation_steps=2

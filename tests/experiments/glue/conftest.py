@@ -1,25 +1,12 @@
 """A tiny ALBERT and a tiny GLUE, both made here from sentences of our own."""
 
 import io
-import itertools
 
 import keras
 import pytest
+from helpers.sentences import SENTENCES, is_animal
 
 from keras_clipada.experiments._cli import main
-
-NOUNS = ["cat", "dog", "farmer", "pilot", "robot", "child"]
-VERBS = ["sees", "greets", "follows", "paints"]
-SENTENCES = [
-    f"The {a} {verb} the {b}{ending}."
-    for a, verb, b, ending in itertools.product(
-        NOUNS, VERBS, NOUNS[:2], ["", " near the old cafe on 12 june"]
-    )
-]
-
-
-def is_animal(sentence):
-    return sentence.split()[1] in NOUNS[:2]
 
 
 @pytest.fixture(scope="session")

@@ -4,16 +4,15 @@ import itertools
 import json
 import re
 import tomllib
-from pathlib import Path
 
 import pandas as pd
 import pytest
-from conftest import SENTENCES
+from helpers import ROOT
+from helpers.sentences import SENTENCES
 
 from keras_clipada.experiments.glue import _data
 
 pytestmark = pytest.mark.tutorial
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -27,9 +26,7 @@ def tiny(preset, glue, tmp_path):
     return {"PRESET": preset, "GLUE": str(tmp_path), "ROWS": 40}
 
 
-@pytest.mark.parametrize(
-    "backend", ["torch", pytest.param("tensorflow", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("backend", ["torch", "tensorflow"])
 def test_fine_tune_albert_on_a_file_of_one_s_own(
     run_notebook, preset, tmp_path, backend
 ):
@@ -45,7 +42,6 @@ def test_fine_tune_albert_on_a_file_of_one_s_own(
     assert re.search(r"The Dog chased the cat. -> (cat|dog|none)", text)
 
 
-@pytest.mark.slow
 def test_fine_tune_albert_on_cola(run_notebook, tiny):
     cola = f"{tiny.pop('GLUE')}/cola/train-00000-of-00001.parquet"
     text = run_notebook("2-fine-tune-albert", COLA=cola, **tiny)
@@ -53,7 +49,6 @@ def test_fine_tune_albert_on_cola(run_notebook, tiny):
     assert re.search(r"The Dog chased the cat. -> [01]", text)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["jax", "tensorflow"])
 def test_many_devices(run_notebook, tiny, backend):
     text = run_notebook("3-many-devices", BACKEND=backend, **tiny)

@@ -2,8 +2,8 @@
 
 import re
 
-from conftest import SENTENCES, is_animal
 from helpers import examples, once
+from helpers.sentences import SENTENCES, is_animal
 
 
 @once

@@ -11,7 +11,7 @@ from unittest import mock
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, once, only_on
+from helpers import BACKEND, ROOT, once, only_on
 
 from keras_clipada.experiments._cli import main
 from keras_clipada.experiments.glue import (
@@ -25,7 +25,6 @@ from keras_clipada.experiments.glue import (
 from keras_clipada.experiments.glue._batches import Split
 
 
-@pytest.mark.slow("tensorflow")
 def test_cola_is_learned_written_and_never_redone(finetune, tmp_path, capsys):
     flags = ["--learning-rate", "0.01", "--epochs", "20", "--validate-every", "50"]
     assert finetune("cola", *flags) == 0
@@ -51,7 +50,6 @@ def test_cola_is_learned_written_and_never_redone(finetune, tmp_path, capsys):
     assert path.read_text() == written
 
 
-@pytest.mark.slow
 def test_optimizers_on_one_seed_share_their_start_and_their_batches(
     finetune, tmp_path, monkeypatch
 ):
@@ -75,7 +73,6 @@ def test_optimizers_on_one_seed_share_their_start_and_their_batches(
     assert unclipped["val_loss"] == pytest.approx(adam["val_loss"], abs=1e-4)
 
 
-@pytest.mark.slow
 def test_a_study_compiles_once_and_no_seed_depends_on_the_last(
     finetune, tmp_path, monkeypatch
 ):
@@ -198,11 +195,11 @@ def test_defaults_are_the_paper_s(task, optimizer, overrides, expected):
 @once
 @pytest.mark.parametrize(
     ("folder", "recipe", "count"),
-    [("", "paper", 3), ("recommended", "paper", 3), ("best", "best", 1)],
+    [*((name, "paper", 3) for name in ("", "recommended", "gpu")), ("best", "best", 1)],
 )
 def test_the_published_runs_have_the_default_settings(folder, recipe, count):
     """Otherwise, a stored study could not be given more seeds."""
-    studies = _results.gather([Path(__file__).parents[2] / "results" / folder])
+    studies = _results.gather([ROOT / "results" / folder])
     assert len(studies) >= count
     for (task, optimizer), (run, *_) in studies.items():
         flags = ["finetune", task, "--optimizer", optimizer, "--recipe", recipe]
@@ -256,7 +253,6 @@ def test_every_optimizer_can_follow_the_best_recipe():
 
 
 @only_on("jax")
-@pytest.mark.slow
 def test_eight_devices_give_the_result_of_one(finetune, tmp_path, monkeypatch):
     def run(folder):
         flags = ["--learning-rate", "0.01", "--batch-size", "12"]

@@ -86,7 +86,6 @@ def test_an_interrupted_run_measures_only_what_it_lacks(noise, tmp_path):
         (["--warmup-ratio", "0.5"], 2),
     ],
 )
-@pytest.mark.slow("torch", unless=lambda measured: measured == 2)
 def test_a_point_of_other_weights_or_batches_is_not_reused(noise, change, measured):
     assert noise("--points", "3", interrupt_after=2) == (130, 2)
     assert noise("--points", "3", *change) == (0, measured)

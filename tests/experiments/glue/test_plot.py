@@ -2,11 +2,11 @@
 
 import itertools
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.stats
+from helpers import SAVED
 
 from keras_clipada.experiments._cli import main
 from keras_clipada.experiments._errors import InputError
@@ -177,6 +177,6 @@ def test_a_folder_without_results_is_named(plot):
 
 
 def test_the_results_of_the_first_release_still_open(plot):
-    status, output = plot(Path(__file__).parents[1] / "saved")
+    status, output = plot(SAVED)
     assert status == 0
     assert "cola ClipAdam 1 " in output

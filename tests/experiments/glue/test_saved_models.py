@@ -38,12 +38,11 @@ def classify_apart(folder, columns):
     return np.array(json.loads(output.splitlines()[-1]))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "classify"),
     [
         ("cola", classify_here),
-        pytest.param("rte", classify_apart, marks=pytest.mark.slow("torch")),
+        pytest.param("rte", classify_apart, marks=pytest.mark.slow),
     ],
 )
 def test_the_saved_model_gets_the_run_s_score_from_raw_text(

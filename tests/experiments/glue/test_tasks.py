@@ -6,8 +6,8 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import SENTENCES, is_animal
 from helpers import assert_close, count, everything, once, reloaded, values
+from helpers.sentences import SENTENCES, is_animal
 
 from keras_clipada import (
     ClipAdamW,
@@ -24,7 +24,6 @@ from keras_clipada import (
 X = [sentence.lower() for sentence in SENTENCES[::6]]
 Y = [int(is_animal(sentence)) for sentence in X]
 TWO_LINES = r'task\.compile\(your_optimizer\).*task\.load_weights\("task.keras"\)'
-ALWAYS_SLOW = pytest.mark.slow("torch")
 keras_warns = pytest.mark.filterwarnings(
     "ignore:`compile\\(\\)` was not called", "ignore:Skipping variable loading"
 )
@@ -79,14 +78,13 @@ def assert_goes_on_alike(resumed, task):
     assert_close(everything(resumed), everything(task))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "copy"),
     [
         (ours, reloaded),
-        pytest.param(ours, pickled, marks=ALWAYS_SLOW),
-        pytest.param(wrapped, reloaded, marks=ALWAYS_SLOW),
-        pytest.param(scaled, reloaded, marks=ALWAYS_SLOW),
+        pytest.param(ours, pickled, marks=pytest.mark.slow),
+        pytest.param(wrapped, reloaded, marks=pytest.mark.slow),
+        pytest.param(scaled, reloaded, marks=pytest.mark.slow),
     ],
 )
 def test_a_loaded_task_goes_on_as_if_it_had_not_stopped(new_task, tmp_path, make, copy):
@@ -96,9 +94,8 @@ def test_a_loaded_task_goes_on_as_if_it_had_not_stopped(new_task, tmp_path, make
     assert_goes_on_alike(copy(task, tmp_path), task)
 
 
-@pytest.mark.slow
 @keras_warns
-@pytest.mark.parametrize("make", [ours, pytest.param(wrapped, marks=ALWAYS_SLOW)])
+@pytest.mark.parametrize("make", [ours, pytest.param(wrapped, marks=pytest.mark.slow)])
 def test_a_task_with_a_frozen_layer_resumes_by_the_lines_of_its_warning(
     new_task, tmp_path, make
 ):
@@ -115,7 +112,6 @@ def test_a_task_with_a_frozen_layer_resumes_by_the_lines_of_its_warning(
 
 
 @pytest.mark.slow
-@ALWAYS_SLOW
 @keras_warns
 def test_a_task_with_lora_learns_on_by_the_lines_of_its_warning(new_task, tmp_path):
     def prepare(task):
@@ -193,7 +189,6 @@ FORMS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_outliers_among_strings_are_those_of_their_tokens(new_task, form):
     task = new_task()
@@ -205,7 +200,6 @@ def test_outliers_among_strings_are_those_of_their_tokens(new_task, form):
     assert str(report).splitlines()[2].endswith(report.texts[0])
 
 
-@pytest.mark.slow
 def test_noise_among_pairs_of_strings_is_that_of_their_tokens(new_task):
     task, pairs = new_task(), (X, X[::-1])
     options = {"batch_size": 4, "samples": 20, "verbose": False}
@@ -247,7 +241,6 @@ def test_images_are_rescaled_as_in_fit():
     assert_close(norms, gradient_noise(task, x / 255, y, **options).norms)
 
 
-@pytest.mark.slow
 def test_a_sentence_whose_score_is_missing_is_left_out(new_task):
     def task():
         model = new_task(num_classes=1)

@@ -3,7 +3,16 @@
 import keras
 import numpy as np
 import pytest
-from dirty import (
+from helpers import (
+    BACKEND,
+    assert_close,
+    everything,
+    fit,
+    only_on,
+    several_steps,
+    values,
+)
+from helpers.dirty import (
     BAD_ROWS,
     BATCH,
     assert_trains_as_without_bad_rows,
@@ -14,22 +23,12 @@ from dirty import (
     table,
     twice,
 )
-from helpers import (
-    BACKEND,
-    assert_close,
-    everything,
-    fit,
-    only_on,
-    several_steps,
-    values,
-)
 
 from keras_clipada import ClipAdam, ClipMonitor, ClipRows, ClipSGD, NonFiniteGuard
 
 layers = keras.layers
 
 
-@pytest.mark.slow(unless=lambda value: value == -999)
 @pytest.mark.parametrize("value", [np.nan, np.inf, -999, 1e4, 1e30])
 def test_a_bad_feature_leaves_no_trace(value):
     x, y = table()
@@ -40,7 +39,6 @@ def test_a_bad_feature_leaves_no_trace(value):
     assert_trains_as_without_bad_rows(make, (spoiled(x, value), spoiled(y, rows=[31])))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["sum", "mean", "mean_with_sample_weight"])
 def test_each_reduction_is_that_of_the_good_rows(reduction):
     x, y = table()
@@ -51,13 +49,11 @@ def test_each_reduction_is_that_of_the_good_rows(reduction):
     assert_trains_as_without_bad_rows(make, (x, spoiled(y)))
 
 
-@pytest.mark.slow
 def test_a_placeholder_is_found_in_a_last_batch_of_two():
     x, y = table(rows=BATCH + 2)
     assert_trains_as_without_bad_rows(net, (spoiled(x, -999, [-1]), y), [BATCH + 1])
 
 
-@pytest.mark.slow
 def test_sample_weights_count_and_a_nan_among_them_is_left_out():
     x, y = table()
     weights = np.linspace(0, 3, len(x), dtype="float32")
@@ -69,7 +65,6 @@ def test_sample_weights_count_and_a_nan_among_them_is_left_out():
     assert_trains_as_without_bad_rows(make, data)
 
 
-@pytest.mark.slow
 def test_class_weights_count():
     x, y = table()
     y = (y > 0).astype("float32")
@@ -79,7 +74,6 @@ def test_class_weights_count():
     assert_close(values(model.weights), values(reference.weights))
 
 
-@pytest.mark.slow
 def test_a_classifier_and_its_metrics_see_no_nan(either_path):
     x, y = table()
     y = spoiled((y > 0).astype("float32"), rows=[70, 100])
@@ -95,7 +89,6 @@ def test_a_classifier_and_its_metrics_see_no_nan(either_path):
     assert_trains_as_without_bad_rows(make, (spoiled(x, rows=[0, 31]), y))
 
 
-@pytest.mark.slow("tensorflow")
 def test_batch_normalization_sees_a_placeholder_beside_a_column_in_raw_units():
     x, y = table(rows=512)
     x[:, 1] = 5000 + 1000 * x[:, 1]
@@ -107,7 +100,6 @@ def test_batch_normalization_sees_a_placeholder_beside_a_column_in_raw_units():
     assert_close(values(model.weights), values(reference.weights), 0.03)
 
 
-@pytest.mark.slow("tensorflow")
 def test_a_wild_target_pulls_no_harder_than_an_error_of_twenty_times_the_usual():
     x, y = np.zeros((64, 4), "float32"), np.float32(np.resize([[1], [-1]], (64, 1)))
     y[0] = 1000
@@ -119,7 +111,6 @@ def test_a_wild_target_pulls_no_harder_than_an_error_of_twenty_times_the_usual()
     assert_close(values(model.weights[-1:]), [2 * (weight * 1000 - 1) / 64])
 
 
-@pytest.mark.slow
 def test_a_label_of_minus_999_hardly_pulls_though_its_loss_is_ordinary():
     x, y = np.zeros((64, 4), "float32"), np.float32(np.resize([[1], [0]], (64, 1)))
     loss = keras.losses.BinaryCrossentropy(from_logits=True)
@@ -130,7 +121,6 @@ def test_a_label_of_minus_999_hardly_pulls_though_its_loss_is_ordinary():
     assert abs(values(model.weights)[-1]) < 1e-3
 
 
-@pytest.mark.slow(unless=lambda name: name == "ours")
 @pytest.mark.filterwarnings("ignore:.*That is so many")
 @pytest.mark.parametrize("name", ["keras", "ours", "guarded"])
 def test_a_batch_with_no_good_row_changes_nothing(name, either_path):
@@ -161,7 +151,6 @@ def test_a_batch_with_no_good_row_changes_nothing(name, either_path):
     assert seen[2] == seen[1] > 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -180,7 +169,6 @@ def test_it_works_however_the_step_is_run(options):
     assert_close(values(model.weights), values(reference.weights))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", [keras.optimizers.SGD, ClipSGD])
 def test_accumulation_gets_the_good_rows(kind):
     x, y = table()
@@ -191,7 +179,6 @@ def test_accumulation_gets_the_good_rows(kind):
     assert_trains_as_without_bad_rows(make, (spoiled(x), y))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision_keeps_its_loss_scale(policy):
     keras.config.set_dtype_policy(policy)
@@ -208,7 +195,6 @@ def test_mixed_precision_keeps_its_loss_scale(policy):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*That is so many")
 def test_the_monitor_sees_only_the_steps_that_were_taken():
     (x, y), bad_rows = table(), range(BATCH, 2 * BATCH)
@@ -219,7 +205,6 @@ def test_the_monitor_sees_only_the_steps_that_were_taken():
     assert_close([history[name] for name in expected], expected.values())
 
 
-@pytest.mark.slow
 def test_a_later_fit_without_the_callback_is_as_in_keras():
     x, y = table()
     model = net()
@@ -229,7 +214,6 @@ def test_a_later_fit_without_the_callback_is_as_in_keras():
     assert np.isnan(history["loss"]).all()
 
 
-@pytest.mark.slow
 def test_a_larger_factor_lets_more_through():
     x, y = table()
     model = net(optimizer=keras.optimizers.SGD(0.0))
@@ -245,11 +229,10 @@ def test_a_bad_factor_is_refused(factor):
 
 
 @only_on("tensorflow")
-@pytest.mark.slow
 @pytest.mark.parametrize("way", ["xla", "strategy"])
 def test_no_step_chooses_between_new_weights_and_a_copy_of_the_old(way, monkeypatch):
     import tensorflow as tf
-    from replicas import mirrored
+    from helpers.replicas import mirrored
 
     shapes, where = [], tf.where
 
@@ -267,7 +250,6 @@ def test_no_step_chooses_between_new_weights_and_a_copy_of_the_old(way, monkeypa
 
 
 @only_on("tensorflow")
-@pytest.mark.slow
 def test_under_xla_the_model_is_compiled_and_the_choice_to_skip_is_not(monkeypatch):
     """Inside a branch of XLA's, a CPU's convolutions take twenty times as long."""
     import tensorflow as tf
@@ -288,7 +270,6 @@ def test_under_xla_the_model_is_compiled_and_the_choice_to_skip_is_not(monkeypat
 
 
 @only_on("tensorflow")
-@pytest.mark.slow
 def test_under_xla_it_works_beside_the_guard_the_monitor_and_validation():
     (x, y), front = table(), layers.BatchNormalization
     histories = []

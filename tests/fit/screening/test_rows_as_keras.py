@@ -3,7 +3,7 @@
 import keras
 import pytest
 from helpers import assert_close, values
-from programs import PROGRAMS
+from helpers.programs import PROGRAMS
 
 from keras_clipada import ClipRows
 
@@ -16,7 +16,6 @@ def run(name, *callbacks):
     return values(model.weights), history
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings(
     "ignore:ClipRows is not watching (for wild|the activations)"
 )

@@ -3,11 +3,10 @@
 import keras
 import numpy as np
 import pytest
-from dirty import assert_no_harm, net, table
+from helpers.dirty import assert_no_harm, net, table
 
 layers, ops = keras.layers, keras.ops
 ROWS = 1024
-pytestmark = pytest.mark.slow
 
 
 def draw(share, shape=(ROWS, 4), seed=1):

@@ -3,7 +3,8 @@
 import keras
 import numpy as np
 import pytest
-from dirty import (
+from helpers import BACKEND, assert_close, only_on, values
+from helpers.dirty import (
     BAD_ROWS,
     assert_trains_as_without_bad_rows,
     compiled,
@@ -14,7 +15,6 @@ from dirty import (
     table,
     twice,
 )
-from helpers import BACKEND, assert_close, only_on, values
 from scipy import sparse
 
 layers, ops = keras.layers, keras.ops
@@ -51,7 +51,6 @@ class OwnStep(Subclassed):
         return super().train_step(*arguments[:-1], (x, y))
 
 
-@pytest.mark.slow(unless=lambda kind: kind is Subclassed and BACKEND == "tensorflow")
 @pytest.mark.parametrize("kind", [Subclassed, OwnLoss, OwnStep])
 def test_a_subclassed_model_is_built_by_its_first_dirty_batch(kind):
     x, y = table()
@@ -64,7 +63,6 @@ def test_a_subclassed_model_is_built_by_its_first_dirty_batch(kind):
     assert_close(values(model.weights), values(reference.weights))
 
 
-@pytest.mark.slow("tensorflow")
 def test_dicts_and_several_outputs():
     def make():
         inputs = {
@@ -91,7 +89,6 @@ def test_dicts_and_several_outputs():
     assert_trains_as_without_bad_rows(make, (x, y), [0, 40, 70, 100])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("weighted", [False, True])
 def test_token_sequences_keep_their_masks(weighted):
     def make():
@@ -110,7 +107,6 @@ def test_token_sequences_keep_their_masks(weighted):
     assert model.history.history["loss"][0] < 2
 
 
-@pytest.mark.slow
 def test_a_class_to_ignore_stays_ignored():
     loss = keras.losses.SparseCategoricalCrossentropy(True, ignore_class=-1)
 
@@ -122,7 +118,6 @@ def test_a_class_to_ignore_stays_ignored():
     assert_trains_as_without_bad_rows(make, (spoiled(x), y))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "layer",
     [
@@ -142,7 +137,6 @@ def test_a_sequence_in_the_wrong_units_is_left_out(layer):
     assert_trains_as_without_bad_rows(make, (x.reshape(-1, 3, 4), y))
 
 
-@pytest.mark.slow
 def test_one_placeholder_among_ten_thousand_pixels_is_left_out():
     def make():
         parts = [
@@ -157,7 +151,6 @@ def test_one_placeholder_among_ten_thousand_pixels_is_left_out():
     assert_trains_as_without_bad_rows(make, (x, y))
 
 
-@pytest.mark.slow
 def test_a_row_that_the_model_turns_into_nan_is_left_out():
     x, y = table()
 
@@ -167,7 +160,6 @@ def test_a_row_that_the_model_turns_into_nan_is_left_out():
     assert_trains_as_without_bad_rows(make, (spoiled(np.exp(x), 0.0), y))
 
 
-@pytest.mark.slow
 def test_a_loss_that_is_one_number_loses_the_rows_with_a_nan():
     x, y = table()
     model = net(loss=lambda y, p: ops.mean((y - p) ** 2))
@@ -177,7 +169,6 @@ def test_a_loss_that_is_one_number_loses_the_rows_with_a_nan():
     assert np.isfinite(history["loss"]).all()
 
 
-@pytest.mark.slow
 def test_a_model_with_no_targets_loses_the_rows_with_a_nan():
     class Autoencoder(keras.Model):
         def __init__(self):
@@ -193,7 +184,6 @@ def test_a_model_with_no_targets_loses_the_rows_with_a_nan():
     assert np.isfinite(history["loss"]).all()
 
 
-@pytest.mark.slow
 def test_a_sparse_matrix_trains_as_the_dense_one():
     x, y = table()
     model, reference = twice(net)
@@ -203,7 +193,6 @@ def test_a_sparse_matrix_trains_as_the_dense_one():
 
 
 @only_on("tensorflow")
-@pytest.mark.slow
 def test_strings_go_with_their_rows():
     import tensorflow as tf
 
@@ -239,7 +228,7 @@ def test_a_pytorch_module_keeps_bad_rows_out_of_its_statistics():
 
 
 @only_on("torch")
-@pytest.mark.slow("torch")
+@pytest.mark.slow
 def test_torch_compile_gets_the_good_rows(monkeypatch):
     import torch
 
@@ -253,7 +242,6 @@ def test_torch_compile_gets_the_good_rows(monkeypatch):
     assert_close(values(model.weights), values(reference.weights))
 
 
-@pytest.mark.slow
 def test_a_batch_with_no_good_row_shows_the_model_s_own_results():
     class Doubling(Subclassed):
         def get_metrics_result(self):
@@ -331,7 +319,6 @@ if BACKEND != "tensorflow":  # There, Keras itself cannot fit such a model.
     HARD_TO_SEE["remat"] = _rematerialized
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", HARD_TO_SEE)
 def test_placeholders_are_found_before_layers_that_are_called_in_other_ways(name):
     x, y = table()
@@ -341,7 +328,6 @@ def test_placeholders_are_found_before_layers_that_are_called_in_other_ways(name
     assert history["loss"][0] < 5
 
 
-@pytest.mark.slow
 def test_a_subclass_of_batch_normalization_does_not_hide_a_placeholder():
     class Own(layers.BatchNormalization):
         def call(self, x, training=None):
@@ -364,7 +350,6 @@ class Variational(keras.Model):
         return self.decoder(x)
 
 
-@pytest.mark.slow
 def test_an_added_loss_by_row_costs_only_the_rows_that_overflow():
     x = spoiled(table()[0], 12)
     history = fit_rows(compiled(Variational(-1)), x, x)
@@ -372,7 +357,6 @@ def test_an_added_loss_by_row_costs_only_the_rows_that_overflow():
     assert np.isfinite(history["loss"]).all()
 
 
-@pytest.mark.slow
 def test_an_added_loss_that_names_no_row_is_given_as_the_reason():
     x = spoiled(table(rows=256)[0], 12, [0, 32, 64, 96, 200])
     with pytest.warns(RuntimeWarning, match="160 in a batch whose loss as a") as caught:

@@ -3,7 +3,8 @@
 import keras
 import numpy as np
 import pytest
-from dirty import (
+from helpers import BACKEND, assert_close, only_on
+from helpers.dirty import (
     BAD_ROWS,
     assert_no_harm,
     assert_trains_as_without_bad_rows,
@@ -15,10 +16,8 @@ from dirty import (
     table,
     twice,
 )
-from helpers import BACKEND, assert_close, only_on
 
 layers, ops = keras.layers, keras.ops
-pytestmark = pytest.mark.slow
 
 
 def r2(y, p):

@@ -5,13 +5,12 @@ import warnings
 import keras
 import numpy as np
 import pytest
-from dirty import BAD_ROWS, fit_rows, net, spoiled, table
 from helpers import assert_close
+from helpers.dirty import BAD_ROWS, fit_rows, net, spoiled, table
 
 from keras_clipada import ClipAdam, ClipRows, gradient_outliers
 
 
-@pytest.mark.slow("tensorflow")
 def test_validation_loses_only_its_non_finite_rows(either_path):
     x, y = table()
     x[5, 0], y[6] = -999, 1e4
@@ -25,7 +24,6 @@ def test_validation_loses_only_its_non_finite_rows(either_path):
     assert_close(history["val_mae"], [np.mean(abs(errors))])
 
 
-@pytest.mark.slow
 def test_early_stopping_and_a_csv_log_get_the_numbers(tmp_path):
     x, y = table()
     others = [
@@ -41,7 +39,6 @@ def test_early_stopping_and_a_csv_log_get_the_numbers(tmp_path):
     assert "rows_clipped,rows_left_out" in (tmp_path / "log").read_text()
 
 
-@pytest.mark.slow
 def test_evaluate_takes_it_too(capsys):
     (x, y), model = table(), net()
     good = np.setdiff1d(np.arange(len(x)), BAD_ROWS)
@@ -52,7 +49,6 @@ def test_evaluate_takes_it_too(capsys):
         model.evaluate(x, y * np.nan, verbose=0, callbacks=ClipRows())
 
 
-@pytest.mark.slow
 def test_the_summary_gives_each_reason_and_starts_anew_with_each_fit(capsys):
     x, y = table(rows=200)
     x[0, 0], x[1:3, 1], y[3:6], y[6:10] = np.nan, -999, 1e30, 1e4
@@ -68,7 +64,6 @@ def test_the_summary_gives_each_reason_and_starts_anew_with_each_fit(capsys):
     assert capsys.readouterr().out == ""
 
 
-@pytest.mark.slow
 def test_with_no_good_row_the_losses_are_nan_and_it_warns_once():
     x, y = table()
     options = {"epochs": 2, "validation_data": (x * np.nan, y)}
@@ -79,7 +74,6 @@ def test_with_no_good_row_the_losses_are_nan_and_it_warns_once():
     assert np.isnan([history[name] for name in ("loss", "mae", "val_loss")]).all()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["rate", "weights"])
 def test_a_model_that_has_diverged_is_not_taken_for_bad_rows(cause):
     x, y = table(rows=640)
@@ -94,7 +88,6 @@ def test_a_model_that_has_diverged_is_not_taken_for_bad_rows(cause):
     assert np.isnan(history["loss"] + history["val_loss"]).all()
 
 
-@pytest.mark.slow
 def test_terminate_on_nan_ends_a_run_that_has_diverged_and_no_other():
     x, y = table(rows=640)
     for rate, epochs in [(1e4, 1), (0.01, 3)]:
@@ -109,7 +102,6 @@ def test_terminate_on_nan_ends_a_run_that_has_diverged_and_no_other():
         assert len(history["loss"]) == epochs
 
 
-@pytest.mark.slow
 def test_an_optimizer_that_skips_many_steps_names_the_callback():
     x, y = table(rows=800)
     for rows, names_it in [([0], False), (range(0, 800, 80), True)]:
@@ -118,7 +110,6 @@ def test_an_optimizer_that_skips_many_steps_names_the_callback():
         assert any("ClipRows" in str(w.message) for w in caught) == names_it
 
 
-@pytest.mark.slow("tensorflow")
 def test_gradient_outliers_mixes_bad_rows_that_lie_together_as_fit_would():
     x, y = table(rows=512)
     options = {"clip_rows": ClipRows(), "verbose": False}
@@ -126,7 +117,6 @@ def test_gradient_outliers_mixes_bad_rows_that_lie_together_as_fit_would():
     assert report.left_out.tolist() == list(range(20))
 
 
-@pytest.mark.slow
 def test_gradient_outliers_names_the_rows_that_it_would_touch():
     x, y = table()
     x, y = spoiled(spoiled(x), -999, [31, 100]), spoiled(y, 1e4, [40])

@@ -3,13 +3,12 @@
 import keras
 import numpy as np
 import pytest
-from dirty import compiled, fit_rows, net, spoiled, table, twice
 from helpers import assert_close, once
+from helpers.dirty import compiled, fit_rows, net, spoiled, table, twice
 
 from keras_clipada import ClipAdam, ClipRows, gradient_outliers
 
 layers = keras.layers
-pytestmark = pytest.mark.slow
 ROWS = 1024
 EVENTS = np.arange(7, ROWS, 50)
 
@@ -43,7 +42,7 @@ def touched(history):
     return list(np.add(history["rows_left_out"], history["rows_clipped"]))
 
 
-@pytest.mark.slow("jax", "tensorflow", "torch")
+@pytest.mark.slow
 def test_rare_loud_events_are_learned_as_without_the_callback(capsys):
     (x, y), model = waveforms(), detector()
     history = fit_rows(model, x, y, epochs=30)
@@ -189,7 +188,7 @@ def test_gradient_outliers_lists_no_row_that_proves_to_be_real():
     assert (report.left_out.tolist(), report.clipped.tolist()) == ([3], [])
 
 
-@pytest.mark.slow("jax", "tensorflow", "torch")
+@pytest.mark.slow
 def test_many_prices_in_cents_do_not_pass_for_the_tail_of_skewed_prices():
     rng = np.random.default_rng(0)
     x = np.float32(rng.uniform(-1.7, 1.7, (16_000, 4)))

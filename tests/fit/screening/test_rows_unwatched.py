@@ -7,13 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import keras
 import numpy as np
 import pytest
-from dirty import assert_no_harm, compiled, fit_rows, net, spoiled, table, twice
 from helpers import BACKEND, assert_close, only_on, skips
+from helpers.dirty import assert_no_harm, compiled, fit_rows, net, spoiled, table, twice
 
 from keras_clipada import ClipAdam, ClipRows, NonFiniteGuard
 
 layers, ops = keras.layers, keras.ops
-pytestmark = pytest.mark.slow
 
 
 def assert_stands_aside(make, x, y, words, **options):
