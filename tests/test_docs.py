@@ -19,6 +19,7 @@ from helpers import (
     train,
     values,
 )
+from helpers.replicas import mirrored
 
 import keras_clipada
 from keras_clipada import ClipSGD
@@ -60,7 +61,12 @@ def test_the_examples_run(page):
 
 @only_on("jax", "tensorflow")
 def test_the_example_for_several_devices_splits_its_batches():
-    page = run(examples("docs/guides/devices.md"), your_own())
+    # A second strategy in one process would reuse the first one's keys.
+    blocks = [
+        block.replace("tf.distribute.MirroredStrategy()", "mirrored()")
+        for block in examples("docs/guides/devices.md")
+    ]
+    page = run(blocks, your_own() | {"mirrored": mirrored})
     devices = {"jax": 8, "tensorflow": 2}[BACKEND]
     assert count(page["model"].optimizer.iterations) == 256 // (16 * devices)
 

@@ -217,6 +217,7 @@ def test_the_monitor_traces_the_norm_of_the_whole_batch(strategy):
 
 
 @pytest.mark.parametrize("rows", [112, 97], ids=["short", "empty_replica"])
+@pytest.mark.slow
 def test_clip_rows_finds_a_bad_row_on_either_replica(strategy, rows):
     dirty.assert_replicas_equal_one_device(strategy.scope, rows)
 
