@@ -56,9 +56,12 @@ def test_the_level_is_the_automatic_one_or_infinite():
 
 def test_numbers_reach_the_progress_bar_and_the_csv_file(tmp_path, capsys):
     logger = keras.callbacks.CSVLogger(tmp_path / "log.csv")
-    run(linear_model(ClipSGD()), NORMS, logger, ClipMonitor(), verbose=1)
-    # That version's bar averages what it gets after each batch and after the epoch.
+    # That version's bar averages what it gets after each batch and after the epoch, by
+    # the order in which they come. This callback keeps Keras from using threads.
     averages = keras.__version__.startswith("3.10.")
+    in_order = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: None)
+    callbacks = [logger, ClipMonitor(), *[in_order] * averages]
+    run(linear_model(ClipSGD()), NORMS, *callbacks, verbose=1)
     shown = np.mean([0.5, 0.5, 8, 8, 8, 8, 8]) if averages else 8
     assert f"max_grad_norm: {shown:.4f}" in capsys.readouterr().out
     (row,) = csv.DictReader((tmp_path / "log.csv").read_text().splitlines())
