@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close, once
+from helpers import BACKEND, KERAS, assert_close, once
 from helpers.dirty import compiled, fit_rows, net, spoiled, table, twice
 
 from keras_clipada import ClipAdam, ClipRows, gradient_outliers
@@ -134,6 +134,10 @@ def test_an_autoencoder_cannot_tell_dirt_from_events_so_it_keeps_both(has_target
     assert history["rows_left_out"][1] == 4
 
 
+@pytest.mark.skipif(
+    BACKEND == "torch" and KERAS < (3, 15),
+    reason="that Keras masks in place when it pools, and cannot train this model",
+)
 def test_a_placeholder_that_pads_most_rows_does_not_count_against_an_event():
     x, y = waveforms(512)
     x[:, 28:] = -999
