@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 import keras
 
 from keras_clipada._backends import fit
-from keras_clipada._backends.protocols.fit import StepWrapper, VariableReader
-from keras_clipada._fit.layer_state import state_wrappers
+from keras_clipada._backends.protocols.fit import Recorded, StepWrapper, VariableReader
+from keras_clipada._fit.optimizer_wrappers import optimizer_wrappers
 from keras_clipada._keras import model_link
 from keras_clipada._keras.model_link import Phase, StepFunction
 from keras_clipada._types import Tensor
@@ -43,6 +43,8 @@ class StepDispatcher(model_link.StandInFunction):
         self._functions: dict[_Wrappers, StepFunction] = {_Wrappers(): plain}
         self._wrappers = _Wrappers()
         self._receivers: dict[VariableReader, dict[Hashable, _Receive]] = {}
+        self._recorded: Recorded | None = None
+        self._insists = False
 
     @classmethod
     def of(cls, model: keras.Model, phase: Phase) -> "StepDispatcher":
@@ -82,13 +84,28 @@ class StepDispatcher(model_link.StandInFunction):
         self._receivers.setdefault(reader, {})[owner] = receive
         self._install(self)
 
+    def record_next_call(self, insists: bool) -> Recorded:
+        """Return a list in which the call leaves its data.
+
+        Where that would slow the call, the list stays empty unless one `insists`.
+        """
+        if self._recorded is None:
+            self._recorded = []
+        self._insists |= insists
+        self._install(self)
+        return self._recorded
+
     def step_aside(self) -> None:
         self._wrappers, self._receivers = _Wrappers(), {}
+        self._recorded, self._insists = None, False
         self._install(self.plain)
 
     def __call__(self, *arguments: Any) -> Any:
         wrappers, receivers = self._wrappers, self._receivers
+        recorded, insists = self._recorded, self._insists
         self.step_aside()
+        if recorded is not None:
+            arguments = fit.recording(self._model, arguments, insists, recorded)
         outputs = self._functions[wrappers](*arguments)
         for reader, owners in receivers.items():
             reading, outputs = reader.take(outputs)
@@ -102,8 +119,6 @@ class StepDispatcher(model_link.StandInFunction):
 
     def _make_function(self, chosen: _Wrappers, model: keras.Model) -> StepFunction:
         wrappers = [*chosen.readers, *filter(None, [chosen.screen, chosen.undo])]
-        # `Undo` keeps the layers' state finite too.
-        is_unguarded = self._phase == "train" and not chosen.undo
-        if is_unguarded and model_link.optimizers_remake(model):
-            wrappers += state_wrappers(model)
+        if self._phase == "train" and model_link.optimizers_remake(model):
+            wrappers += optimizer_wrappers(model, is_guarded=bool(chosen.undo))
         return fit.model_step(model, self._phase, wrappers).function()

@@ -9,25 +9,10 @@ import keras
 from keras_clipada._backends import fit, lists, ops
 from keras_clipada._backends.protocols.fit import ModelStep, StepWrapper
 from keras_clipada._keras import internals, model_internals
-from keras_clipada._keras.model_link import StepFunction
 from keras_clipada._types import Tensor, Variable
 
 # One layer's variables, each with its value from before the step.
 _Pairs = list[tuple[Variable, Tensor]]
-
-
-def with_finite_state(model: keras.Model) -> StepFunction:
-    """Return the model's `train_function`, with `LayerState` in it if it needs one."""
-    if wrappers := state_wrappers(model):
-        return fit.model_step(model, "train", wrappers).function()
-    return model.train_function
-
-
-def state_wrappers(model: keras.Model) -> list[StepWrapper]:
-    """Return a `LayerState`, unless the model is known to have no such state."""
-    state = LayerState(model)
-    state.find()
-    return [] if state.is_complete and not state.groups else [state]
 
 
 class LayerState(StepWrapper):

@@ -9,7 +9,7 @@ import keras
 from keras_clipada._backends import lists, ops
 from keras_clipada._backends.protocols.fit import ModelStep, StepWrapper
 from keras_clipada._fit.layer_state import LayerState, are_finite
-from keras_clipada._fit.logs import repaired_logs
+from keras_clipada._fit.logs import bring_back_nonfinite, clear_nonfinite, repaired_logs
 from keras_clipada._keras import internals, model_internals
 from keras_clipada._step.dropped_batches import LossScale
 from keras_clipada._types import Tensor, Variable
@@ -58,7 +58,7 @@ class Undo(StepWrapper):
                 scales=[scale.before() for scale in self._scales],
             )
             # The NaN of an earlier batch that was kept would hide this batch's loss.
-            step.write(partial(_clear_nonfinite, losses))
+            step.write(partial(clear_nonfinite, losses))
 
             logs = step.run(batch)
 
@@ -98,10 +98,7 @@ class Undo(StepWrapper):
         self._state.restore(before.state, all_layers=is_bad_batch)
         old = zip(losses + metrics, before.losses + before.metrics, strict=True)
         lists.assign_if(is_bad_batch, old)
-        for variable, total in zip(losses, before.losses, strict=True):
-            # Bring back what `_clear_nonfinite` took out.
-            now = ops.read(variable)
-            ops.assign(variable, ops.where(_is_finite(total), now, total))
+        bring_back_nonfinite(losses, before.losses)
         ops.add(self.kept, ops.cast(has_bad_loss & ~is_bad_batch, self.kept.dtype))
         for scale, found in zip(self._scales, before.scales, strict=True):
             if scale.wrapper.built:
@@ -121,16 +118,6 @@ class Undo(StepWrapper):
             return has_skipped
         will_skip = partial(_has_nonfinite, sums)
         return ops.compute_if(is_suspect & ~has_skipped, will_skip, has_skipped)
-
-
-def _clear_nonfinite(variables: list[Variable]) -> None:
-    for variable in variables:
-        total = ops.read(variable)
-        ops.assign(variable, ops.where(_is_finite(total), total, 0))
-
-
-def _is_finite(x: Tensor) -> Tensor:
-    return ops.isfinite(ops.as_gradient(x))
 
 
 def _has_nonfinite(variables: list[Variable]) -> Tensor:

@@ -10,7 +10,7 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from keras_clipada._keras import model_internals
 from keras_clipada._keras.global_state import get_stateless_scope
-from keras_clipada._keras.patching import copy_with, intercepted
+from keras_clipada._keras.patching import copy_with, intercepted, replaced
 
 mask_of = get_keras_mask
 
@@ -34,11 +34,23 @@ class ScratchScope(keras.StatelessScope):
 
 
 def calls_of(
-    layer: keras.Layer, handler: Callable[..., Any]
+    layer: keras.Operation, handler: Callable[..., Any], decorate: Any = None
 ) -> AbstractContextManager[None]:
-    """Intercept the method that does a layer's work."""
-    is_quantized = layer.quantization_mode is not None
-    return intercepted(layer, "quantized_call" if is_quantized else "call", handler)
+    """Intercept the method that does the work of a layer or another operation."""
+    is_quantized = getattr(layer, "quantization_mode", None) is not None
+    name = "quantized_call" if is_quantized else "call"
+    return intercepted(layer, name, handler, decorate)
+
+
+@contextmanager
+def in_float32(operation: keras.Operation) -> Iterator[None]:
+    """Have the `call` of a layer with mixed precision compute in float32."""
+    is_layer = isinstance(operation, keras.Layer)
+    wide = {"_dtype_policy": keras.DTypePolicy("float32")}
+    with ExitStack() as changes:
+        for layer in model_internals.layers(operation) if is_layer else []:
+            changes.enter_context(replaced(layer, **wide))
+        yield
 
 
 def moments_of(
@@ -86,6 +98,19 @@ def losses_through(
     entries = [e._replace(loss=partial(handler, e.loss)) for e in group._flat_losses]
     call = partial(type(group).call, copy_with(group, _flat_losses=entries))
     return intercepted(group, "call", lambda _, *args: call(*args), decorate)
+
+
+def predictions_for_losses(
+    model: keras.Model, change: Callable[[Any], Any], decorate: Any = None
+) -> AbstractContextManager[None]:
+    """Give the compiled losses `change(predictions)`. The metrics get them unchanged."""
+    if model._compile_loss is None:
+        return nullcontext()
+
+    def handler(call: Any, y: Any, predictions: Any, *others: Any) -> Any:
+        return call(y, change(predictions), *others)
+
+    return intercepted(model._compile_loss, "call", handler, decorate)
 
 
 def build_by_calling(model: keras.Model, batch: Any, training: bool) -> None:

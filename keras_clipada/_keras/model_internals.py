@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import keras
+from keras.src.trainers.data_adapters import data_adapter_utils
 
 from keras_clipada._keras import internals
 
@@ -30,12 +32,56 @@ def is_stock(layer: keras.Layer) -> bool:
     )
 
 
+def computes_in_float16(model: keras.Model) -> bool:
+    return any(layer.compute_dtype == "float16" for layer in layers(model))
+
+
+def is_graph(layer: keras.Operation) -> bool:
+    """Say whether a layer is a model that only joins its operations."""
+    own_call = getattr(type(layer).call, "__module__", "")
+    return isinstance(layer, keras.Model) and own_call.startswith("keras.src.models")
+
+
+def operations(layer: keras.Operation) -> list[keras.Operation]:
+    """Return a layer's parts, and for a functional model its other operations too."""
+    if not isinstance(layer, keras.Layer):
+        return []
+    nested = parts(layer)
+    graph = layer.operations if isinstance(layer, keras.Function) else []
+    return nested + [each for each in graph if not isinstance(each, keras.Layer)]
+
+
+def is_safe(operation: keras.Operation) -> bool:
+    """Say whether this is made only of Keras' layers, whose gradients are finite."""
+    if not isinstance(operation, keras.Layer) or isinstance(
+        operation, keras.layers.Lambda
+    ):
+        return False
+    activation = getattr(operation, "activation", None)
+    return (
+        (is_keras_own(operation) or is_graph(operation))
+        and (
+            activation is None
+            or str(getattr(activation, "__module__", "")).startswith(
+                "keras.src.activations"
+            )
+        )
+        and operation.activity_regularizer is None
+        and all(map(is_safe, operations(operation)))
+    )
+
+
 def takes_training(layer: keras.Layer) -> bool:
     return layer._call_has_training_arg
 
 
 def has_own_trainable_weights(layer: keras.Layer) -> bool:
     return layer.trainable and any(v.trainable for v in layer._trainable_variables)
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Return the weights of this one layer, without those of its parts."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
 def layer_state(layer: keras.Layer) -> list[keras.Variable]:
@@ -48,7 +94,25 @@ def layer_state(layer: keras.Layer) -> list[keras.Variable]:
 
 
 def has_own_train_step(model: keras.Model) -> bool:
-    return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
+    return has_own_step(model, "train")
+
+
+def has_own_step(model: keras.Model, phase: str) -> bool:
+    own, keras_own = (getattr(x, f"{phase}_step") for x in (model, keras.Model))
+    return getattr(own, "__func__", None) is not keras_own
+
+
+def batches_in(model: keras.Model, item: Any) -> list[Any]:
+    """Split an item of JAX's iterator. From Keras 3.16, it holds a whole execution."""
+    unstacked = getattr(data_adapter_utils, "PartialBatchList", None)
+    if unstacked is None or model.steps_per_execution == 1:
+        return [item]
+    if isinstance(item, unstacked):
+        return item
+    return [
+        keras.tree.map_structure(lambda x, i=i: x if x is None else x[i], item)
+        for i in range(len(keras.tree.flatten(item)[0]))
+    ]
 
 
 def metric_results(model: keras.Model) -> dict[str, Any]:
@@ -112,9 +176,22 @@ def loss(model: keras.Model, x: Any, y: Any, predictions: Any, weights: Any) -> 
     return model._compile_loss(y, predictions, weights)
 
 
+def total_loss(model: keras.Model, *arguments: Any) -> Any:
+    """Call `compute_loss(x, y, predictions, weights, training)`, as a step does."""
+    return model._compute_loss(*arguments)
+
+
 def compiled_losses(model: keras.Model) -> list[keras.losses.Loss]:
     entries = getattr(model._compile_loss, "_flat_losses", None) or []
     return list({id(entry.loss): entry.loss for entry in entries}.values())
+
+
+def loss_name(model: keras.Model, loss: keras.losses.Loss) -> tuple[str, str | None]:
+    """Return a loss's name, and that of its output if the model has several losses."""
+    entries = model._compile_loss._flat_losses
+    outputs = [entry.name for entry in entries if entry.loss is loss]
+    is_clear = len(entries) > 1 and len(outputs) == 1
+    return loss.name, outputs[0] if is_clear else None
 
 
 def loss_options(loss: keras.losses.Loss) -> dict[str, Any]:
@@ -133,6 +210,13 @@ def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
 def compiled_metrics(model: keras.Model) -> list[keras.metrics.Metric]:
     """Return a list of the one object that holds the metrics from `compile`, or []."""
     return list(filter(None, [model._compile_metrics]))
+
+
+def metric_function(metric: keras.metrics.Metric) -> Callable[[Any, Any], Any] | None:
+    """Return the function of targets and predictions whose mean the metric is."""
+    if type(metric).update_state is not keras.metrics.MeanMetricWrapper.update_state:
+        return None
+    return partial(metric._fn, **metric._fn_kwargs)
 
 
 def with_more_metrics(

@@ -27,6 +27,9 @@ _requests: dict[int, Remake] = {}
 class LinkedOptimizer(keras.optimizers.Optimizer):
     """An optimizer that is told of its model, and of a wrapper around it."""
 
+    # What follows the scale of the last `LossScaleOptimizer` around it, if anything.
+    _loss_scale: Any = None
+
     def _join_model(self, model: keras.Model) -> None:
         raise NotImplementedError
 
@@ -47,6 +50,10 @@ class LinkedOptimizer(keras.optimizers.Optimizer):
         """Return how to replace the `train_function` of its model, if it must."""
         raise NotImplementedError
 
+    def _callback(self) -> "OptimizerCallback":
+        """Return a new callback, which joins those of each `fit` of its model."""
+        raise NotImplementedError
+
 
 Linked = TypeVar("Linked", bound=LinkedOptimizer)
 
@@ -55,6 +62,14 @@ class LinkedCallback(keras.callbacks.Callback):
     """A callback that runs before the others of its `fit`, and has them listed."""
 
     _others: tuple[keras.callbacks.Callback, ...] = ()
+    # Whether it keeps bad rows out of the step.
+    _screens_rows = False
+
+
+class OptimizerCallback(LinkedCallback):
+    """The callback of an optimizer. It is told if another one screens the rows."""
+
+    are_rows_screened = False
 
 
 class StandInFunction:
@@ -104,6 +119,13 @@ def weights_in_transit() -> list[keras.Variable]:
 def optimizers_remake(model: keras.Model) -> Remake | None:
     """Return the `Remake` that one of the model's optimizers asks for, if any."""
     return next(filter(None, (each._remake() for each in _held(model))), None)
+
+
+def loss_scale(model: keras.Model) -> Any:
+    """Return what follows the model's `LossScaleOptimizer`, or None."""
+    optimizer = _linked(model)
+    is_wrapped = optimizer is not None and optimizer is not model.optimizer
+    return optimizer._loss_scale if optimizer and is_wrapped else None
 
 
 def another_train_function(model: keras.Model, remake: Remake) -> StepFunction:
@@ -228,6 +250,13 @@ def _make_wrapper(method: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> No
 
 
 def _set_model(method: Any, group: Any, model: keras.Model) -> None:
+    given = [c for c in group.callbacks if not isinstance(c, OptimizerCallback)]
+    if optimizer := _linked(model):
+        own = optimizer._callback()
+        own.are_rows_screened = any(getattr(c, "_screens_rows", False) for c in given)
+        given.append(own)
+    if given != group.callbacks:
+        group.callbacks = given
     method(group, model)
     linked = [each for each in group.callbacks if isinstance(each, LinkedCallback)]
     others = [each for each in group.callbacks if not isinstance(each, LinkedCallback)]

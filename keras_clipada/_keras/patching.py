@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 
@@ -29,9 +30,7 @@ class _Hook(ExitStack):
         self.handlers: dict[int, Callable[..., Any]] = {}
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
-        if handler := self.handlers.get(threading.get_ident()):
-            return handler(self.method, *args, **kwargs)
-        return self.method(*args, **kwargs)
+        return self.handlers.get(threading.get_ident(), self.method)(*args, **kwargs)
 
 
 _hooks: dict[tuple[int, str], _Hook] = {}
@@ -43,19 +42,25 @@ _hooks_lock = threading.Lock()
 def intercepted(
     owner: Any, name: str, handler: Callable[..., Any], decorate: Any = None
 ) -> Iterator[None]:
-    """Send this thread's calls of a method to `handler(method, *arguments)`."""
+    """Send this thread's calls of a method to `handler(method, *arguments)`.
+
+    Inside another such block, `method` goes through the handler of that one.
+    """
     key, thread = (id(owner), name), threading.get_ident()
     with _hooks_lock:
         if (hook := _hooks.get(key)) is None:
             hook = _hooks[key] = _Hook(getattr(owner, name))
             call = decorate(hook.call) if decorate else hook.call
             hook.enter_context(replaced(owner, **{name: call}))
-        hook.handlers[thread] = handler
+        outer = hook.handlers.get(thread)
+        hook.handlers[thread] = partial(handler, outer or hook.method)
     try:
         yield
     finally:
         with _hooks_lock:
             del hook.handlers[thread]
+            if outer:
+                hook.handlers[thread] = outer
             if not hook.handlers:
                 _hooks.pop(key).close()
 

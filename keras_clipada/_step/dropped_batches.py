@@ -60,12 +60,17 @@ class LossScale:
         # Of mirrored replicas Keras asks only the first, and may have let it through.
         self._hold(before, is_batch_bad)
 
+    def is_low(self, scale: Tensor) -> Tensor:
+        """Say whether the last update was far from an overflow at this scale."""
+        norm = ops.read(self.statistics.counters.grad_norm)
+        return (norm > 0) & (scale * norm <= _LOW_NORM)
+
     def _settle(self, before: Before) -> None:
         was_dropped = self._was_dropped(before)
         # The last update's norm. It is 0 before the first, and after an underflow.
         norm = ops.read(self.statistics.counters.grad_norm)
         if ops.peek(was_dropped) is not False:
-            is_low = (norm > 0) & (before.scale * norm <= _LOW_NORM)
+            is_low = self.is_low(before.scale)
             self._hold(before, was_dropped & is_low)
             is_counted = is_low | (before.scale <= _USELESS_SCALE)
             self.statistics.skips.note_drop(was_dropped, is_counted)

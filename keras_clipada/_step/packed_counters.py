@@ -64,6 +64,10 @@ class Skips(NamedTuple):
             is_new,
         )
 
+    def stamp(self) -> Tensor:
+        """Return a number that changes with each skip for a NaN or an overflow."""
+        return ops.read(self.counters.skip_note) // _RUNS
+
     def fetch_run(self) -> SkipRun:
         run = int(self.counters.skip_run.numpy())
         return SkipRun(skipped=max(run, 0), uncounted=max(-run, 0))

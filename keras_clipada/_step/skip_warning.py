@@ -10,6 +10,7 @@ _LARGE_SHARE = 0.05
 @dataclass
 class SkipWarning:
     reported: int = 0
+    are_rows_screened: bool = False
 
     def end_fit(self, owner: str, skipped: int, steps: int, skips_spikes: bool) -> None:
         """Warn if the count has risen since the last call."""
@@ -19,12 +20,12 @@ class SkipWarning:
             advice = (
                 " To lose only those rows, and not their batches, give `fit` the "
                 "callback `ClipRows()`."
-            ) * (skipped >= _LARGE_SHARE * steps)
+            ) * (skipped >= _LARGE_SHARE * steps and not self.are_rows_screened)
             warnings.warn(
                 f"{owner} has skipped {skipped} update(s) so far, for a {spike}NaN, an "
                 "infinity or an overflow in the gradient. See "
                 "`optimizer.skipped_steps`, or follow it with `ClipMonitor`. "
-                f"`gradient_outliers` finds the rows that cause it.{advice}",
+                f"`gradient_outliers` names the cause and its rows.{advice}",
                 RuntimeWarning,
                 stacklevel=3,
             )

@@ -53,8 +53,8 @@ def lower_scales(model: keras.Model) -> list[float]:
 
     In float16 a sound gradient can overflow, and `fit` lowers its scale as well.
     """
-    dtypes = {layer.compute_dtype for layer in model_internals.layers(model)}
-    return [2.0**-8, 2.0**-16, 2.0**-24] if "float16" in dtypes else []
+    is_half = model_internals.computes_in_float16(model)
+    return [2.0**-8, 2.0**-16, 2.0**-24] if is_half else []
 
 
 def _unscaled(

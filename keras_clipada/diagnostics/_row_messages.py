@@ -1,7 +1,12 @@
 """What `ClipRows` tells the user."""
 
-from keras_clipada._fit.screening.counts import Counts
+from typing import TypeAlias
+
+from keras_clipada._fit.causes.cause import Cause
+from keras_clipada._fit.screening.counts import Counts, StepCounts
 from keras_clipada._keras.model_link import Phase
+
+_Causes: TypeAlias = dict[str, list[Cause]]
 
 # Beyond this share of the rows, what is usual in a batch is itself in doubt.
 _TOO_MANY = 0.1
@@ -14,30 +19,11 @@ _REASONS = {
     "wild": "with wild features",
     "stranded": "in a batch of which one device had no good row",
 }
-_FIND_THEM = "`gradient_outliers` can name the rows."
-_ADVICE = {
-    "bad_data": f"If a column often has missing values, fill them in. {_FIND_THEM}",
-    "bad_label": (
-        "Labels must run from 0 to the number of outputs less one. To leave a label "
-        "out on purpose, give it to the loss as `ignore_class`."
-    ),
-    "unexplained": (
-        "A term from `add_loss`, or another loss that gives one number for the batch, "
-        "does not show which row made it overflow, so each such batch was lost. Have "
-        f"it give one value for each row, or bound it. {_FIND_THEM}"
-    ),
-}
+_WHOLE_BATCHES = (
+    " A loss that gives one number for the batch does not show which row spoiled it, so "
+    "each such batch was lost. Have it give one value for each row, or bound it."
+)
 
-DIVERGED = (
-    "The model has diverged: its weights are not finite. ClipRows does not count that "
-    "against the rows. Start again with a lower learning rate, or with clipping."
-)
-FAILS_ON_ALL_ROWS = (
-    "The model gave no finite result for whole batches, not even for rows whose data "
-    "is finite. ClipRows does not count that against the rows. Most likely the model "
-    "has diverged: start again with a lower learning rate, or with clipping. Or a term "
-    "of its loss is never finite, or a layer mixes the rows of a batch."
-)
 # These follow "is not watching".
 NO_CALL = (
     "this model, because it judges a row by calling the model, which has no `call` "
@@ -60,7 +46,7 @@ def own_function(phase: Phase) -> str:
     )
 
 
-def summary(phase: Phase, counts: Counts) -> str:
+def summary(phase: Phase, counts: Counts, mended: int = 0) -> str:
     """Describe the counts. Over several epochs, a row counts once in each."""
     text = f"ClipRows left out {_share(counts.left_out, counts, phase)}"
     if reasons := [
@@ -78,26 +64,64 @@ def summary(phase: Phase, counts: Counts) -> str:
             f". It kept {counts.spared:,} wild rows ({percent}), since their features "
             "and targets do not show them to be dirt"
         )
+    if counts.targets_missing:
+        text += (
+            f". Missing targets, which counted for nothing: {counts.targets_missing:,}"
+        )
+    if mended:
+        text += (
+            f". Entries of gradients that were not finite, and were dropped: {mended:,}"
+        )
     return f"{text}."
 
 
-def too_many(phase: Phase, counts: Counts) -> str | None:
+def too_many(phase: Phase, counts: Counts, causes: _Causes) -> str | None:
     if counts.left_out + counts.clipped <= _TOO_MANY * counts.rows:
         return None
     main_reason = max([*_REASONS, "clipped"], key=lambda name: getattr(counts, name))
     return (
         f"{summary(phase, counts)} That is so many that the data or the model must be "
         "wrong, and the other rows may not be typical. "
-        + _ADVICE.get(main_reason, _FIND_THEM)
+        + _explanation(causes, main_reason)
+        + _WHOLE_BATCHES * (main_reason == "unexplained")
     )
 
 
-def nothing_to_evaluate(counts: Counts) -> str:
-    cause = "The model has diverged. " if counts.bad_result else ""
+def too_many_emptied(steps: StepCounts, causes: _Causes) -> str | None:
+    if 2 * steps.emptied <= steps.steps:
+        return None
     return (
-        f"None of the {counts.rows:,} rows has a finite loss. "
-        f"{cause}{summary('test', counts)}"
+        f"ClipRows dropped the whole gradient of a layer in {steps.emptied:,} of "
+        f"{steps.steps:,} steps, since none of it was finite. That part of the model "
+        f"is hardly learning. {_explanation(causes, 'mended')}"
     )
+
+
+def before_training(cause: Cause) -> str:
+    return f"The model is not finite, before any step of this `fit`. {cause.text}"
+
+
+def fails_on_all_rows(causes: _Causes, in_variable: Cause | None) -> str:
+    known = causes | {"weights": [in_variable] if in_variable else []}
+    return (
+        "The model gave no finite result for whole batches, not even for rows whose "
+        "data is finite. ClipRows does not count that against the rows. "
+        + _explanation(known, "unjudged", "bad_result", "unexplained", "weights")
+    )
+
+
+def nothing_to_evaluate(counts: Counts, causes: _Causes) -> str:
+    return (
+        f"None of the {counts.rows:,} rows has a finite loss. {summary('test', counts)} "
+        + _explanation(causes, *causes)
+    )
+
+
+def _explanation(causes: _Causes, *kinds: str) -> str:
+    """Return the causes of the first of these kinds of failure that has any."""
+    found = next(filter(None, map(causes.get, kinds)), [])
+    texts = [cause.text for cause in found]
+    return " ".join(texts) or "`gradient_outliers` can name the rows and the cause."
 
 
 def _share(number: int, counts: Counts, phase: Phase) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_clipada._backends import models, ops
 from keras_clipada._clipping.norms import SHRINK
+from keras_clipada._fit.causes.replay import Replay
 from keras_clipada._fit.screening import labels
 from keras_clipada._fit.screening.batches import as_tensors
 from keras_clipada._fit.screening.events import HISTORY_SIZE, advanced
@@ -24,6 +25,7 @@ from keras_clipada.diagnostics._text import row_texts
 # The rows that are worked on together have at most this many entries of gradients.
 _MOST_ENTRIES = 2**22
 SAMPLE_SIZE = 2**16
+_MOST_FAULTY = 4
 # Why a row has no norm. A row's `fault` is a position here.
 FAULTS = (
     "",
@@ -48,8 +50,10 @@ class RowNorms(NamedTuple):
 _TYPES = (int, float, int, int, object)
 
 
-def row_norms(model: keras.Model, batches: Iterator[Batch]) -> Iterator[RowNorms]:
-    """Yield the norms of each raw batch's rows, numbered from the first batch on."""
+def row_norms(
+    model: keras.Model, batches: Iterator[Batch]
+) -> Iterator[tuple[Batch, RowNorms]]:
+    """Yield each batch as the model gets it, and its rows' norms. Their numbers run on."""
     variables = model.trainable_variables
     entries = sum(math.prod(v.shape) for v in variables)
     # A power of two divides the usual batch sizes, so few shapes are compiled.
@@ -88,8 +92,20 @@ def row_norms(model: keras.Model, batches: Iterator[Batch]) -> Iterator[RowNorms
         faults = np.select(causes, list(range(1, len(FAULTS))))
         norms[np.isfinite(norms) & (faults > 0)] = math.nan
         rows = first + np.arange(batch.size)
-        yield RowNorms(rows, norms, squares.argmax(axis=1), faults, row_texts(raw.x))
+        yield (
+            batch,
+            RowNorms(rows, norms, squares.argmax(axis=1), faults, row_texts(raw.x)),
+        )
         first += batch.size
+
+
+def causes_in(model: keras.Model, batches: list[Batch]) -> list[str]:
+    """Name the cause of each fault in these batches, once."""
+    replay, texts = Replay(model, is_screened=False, trains=True), dict[str, str]()
+    for batch in batches:
+        for cause in replay.causes([tuple(batch.as_tensors())], as_in_step=False):
+            texts.setdefault(cause.subject, cause.text)
+    return list(texts.values())
 
 
 def screened_rows(
@@ -101,7 +117,7 @@ def screened_rows(
     def examine(given: tuple[Any, Tensor]) -> tuple[Tensor, Tensor]:
         batch, history = given
         failed_batches = ops.cast(0, "int32")
-        verdict, _ = judge(probe, *as_tensors(batch), factor, history, failed_batches)
+        verdict, *_ = judge(probe, *as_tensors(batch), factor, history, failed_batches)
         return verdict.weights, advanced(history, verdict.history_change)
 
     compiled, history = models.compiled(model, examine), keras.ops.zeros(HISTORY_SIZE)
@@ -117,11 +133,12 @@ def screened_rows(
 
 
 class Tally:
-    """The `top` worst rows, and a uniform sample of the finite norms."""
+    """The `top` worst rows, the first faulty batches, and a sample of the norms."""
 
     def __init__(self, top: int) -> None:
         self.worst = RowNorms(*(np.empty(0, t) for t in _TYPES))
         self.finite = self.non_finite = 0
+        self.faulty_batches: list[Batch] = []
         self._top = top
         self._sample = np.empty(SAMPLE_SIZE)
         self._rng = np.random.default_rng(0)
@@ -130,7 +147,9 @@ class Tally:
     def sample(self) -> np.ndarray:
         return self._sample[: self.finite]
 
-    def add(self, new: RowNorms) -> None:
+    def add(self, batch: Batch, new: RowNorms) -> None:
+        if new.faults.any() and len(self.faulty_batches) < _MOST_FAULTY:
+            self.faulty_batches.append(batch)
         both = RowNorms(*map(np.concatenate, zip(self.worst, new, strict=True)))
         sizes = np.where(np.isfinite(both.norms), both.norms, math.inf)
         order = np.argsort(-sizes, kind="stable")[: self._top]

@@ -2,20 +2,22 @@
 
 import math
 import warnings
-from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_clipada import _checks
-from keras_clipada._backends import ops
+from keras_clipada._fit.causes.cause import Cause
+from keras_clipada._fit.causes.watch import CauseWatch
+from keras_clipada._fit.causes.weights import in_weights
 from keras_clipada._fit.dispatcher import StepDispatcher
-from keras_clipada._fit.screening.counts import Counts
+from keras_clipada._fit.screening.counts import Counts, StepCounts
 from keras_clipada._fit.screening.screen import RowScreen
 from keras_clipada._keras import model_internals, model_link
 from keras_clipada._keras.model_link import Phase
 from keras_clipada.diagnostics import _row_messages as messages
+from keras_clipada.optimizers.base import find_ours, statistics_of
 
 
 class ClipRows(model_link.LinkedCallback):
@@ -30,13 +32,17 @@ class ClipRows(model_link.LinkedCallback):
     - If its target is out of place and its loss is wild, it is clipped: it gets a
       weight that bounds its loss and its pull.
 
+    A target that is NaN costs only its own term of the loss. In the backward pass, the
+    entries of a gradient that are not finite are dropped. The first time that something
+    is not finite, it prints the cause: the column, variable, layer or loss.
+
     Once wild rows prove to be real events, whose features and targets go together, they
     are kept. Where it cannot judge, it does what Keras does, and warns once.
 
     A row that is left out reaches no gradient, no layer's state and no logged number.
     In validation, only rows that are not finite are left out. Each epoch's logs get
-    `rows_left_out`, `rows_clipped` and `val_rows_left_out`, and a summary is printed at
-    the end. It works with any optimizer.
+    `rows_left_out`, `rows_clipped`, `targets_missing`, `gradients_mended` and
+    `val_rows_left_out`, and a summary is printed at the end. It works with any optimizer.
 
     Args:
         factor: How far beyond the rest of its batch a row must lie to be wild. Its
@@ -52,10 +58,13 @@ class ClipRows(model_link.LinkedCallback):
         >>> x[7, 0], x[40, 1] = np.nan, -999
         >>> callbacks = [ClipRows()]
         >>> run = model.fit(x, y, 50, verbose=0, callbacks=callbacks)
+        ClipRows: The input has NaN in column 0, in 1 of a batch's 50 rows. ...
         ClipRows left out 2 of 100 training rows (2%): 1 with a NaN ...
         >>> run.history["rows_left_out"]
         [2]
     """
+
+    _screens_rows = True
 
     def __init__(self, factor: float = 20.0) -> None:
         super().__init__()
@@ -68,12 +77,18 @@ class ClipRows(model_link.LinkedCallback):
         self._is_fitting = False
         self._validation: Counts | None = None
         self._totals = {"train": Counts(), "test": Counts()}
+        self._mended = 0
+        self._watches: dict[Phase, CauseWatch] = {}
         self._has_warned: set[str] = set()
+        self._has_told: set[str] = set()
         self._unwatched: set[Phase] = set()
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._is_fitting = True
         self._screen("train").forget()
+        if cause := in_weights(model_internals.layers(self.model)):
+            self._has_told.add(cause.subject)
+            self._warn_once("model", messages.before_training(cause))
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._screen("train").reset_counts()
@@ -88,19 +103,27 @@ class ClipRows(model_link.LinkedCallback):
         self._screen_next_batch("test")
 
     def on_test_end(self, logs: Any = None) -> None:
-        self._validation = counts = self._screen("test").fetch()
+        self._validation = counts = self._watch("test").end_pass()[0]
         if self._is_fitting:
             return
         if counts.rows and counts.left_out == counts.rows:
             # `evaluate` would return a loss of 0, and takes no changes from a callback.
-            raise ValueError(messages.nothing_to_evaluate(counts))
+            raise ValueError(
+                messages.nothing_to_evaluate(counts, self._watch("test").causes)
+            )
         self._close("test", counts, logs or {})
         self._summarize("test")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         logs = {} if logs is None else logs
-        counts = self._close("train", self._screen("train").fetch(), logs)
-        logs.update(rows_left_out=counts.left_out, rows_clipped=counts.clipped)
+        counts, steps = self._watch("train").end_pass()
+        counts = self._close("train", counts, logs)
+        logs.update(
+            rows_left_out=counts.left_out,
+            rows_clipped=counts.clipped,
+            targets_missing=counts.targets_missing,
+            gradients_mended=self._count_mended(steps),
+        )
         if self._validation is not None:
             counts = self._close("test", self._validation, logs, "val_")
             logs["val_rows_left_out"], self._validation = counts.left_out, None
@@ -110,8 +133,20 @@ class ClipRows(model_link.LinkedCallback):
 
     def _screen(self, phase: Phase) -> RowScreen:
         model, factor = self._screened, self.factor if phase == "train" else None
-        make = partial(RowScreen, model, factor)
+
+        def make() -> RowScreen:
+            ours = find_ours(model.optimizer) if phase == "train" else None
+            return RowScreen(model, factor, statistics_of(ours).skips if ours else None)
+
         return StepDispatcher.of(model, phase).cached(factor, make)
+
+    def _watch(self, phase: Phase) -> CauseWatch:
+        if phase not in self._watches:
+            screen, trains = self._screen(phase), phase == "train"
+            self._watches[phase] = CauseWatch(
+                screen, trains, lambda: self.model, self._tell
+            )
+        return self._watches[phase]
 
     def _screen_next_batch(self, phase: Phase) -> None:
         if phase in self._unwatched:
@@ -122,10 +157,12 @@ class ClipRows(model_link.LinkedCallback):
             return self._stand_aside(phase, messages.NO_CALL)
         if phase == "test" and model_link.has_own_function(model, phase):
             return self._stand_aside(phase, messages.own_function(phase))
+        dispatcher = StepDispatcher.of(model, phase)
         try:
-            StepDispatcher.of(model, phase).wrap_next_call(screen=screen)
+            dispatcher.wrap_next_call(screen=screen)
         except model_link.OwnFunctionError:
-            self._stand_aside(phase, messages.own_function(phase))
+            return self._stand_aside(phase, messages.own_function(phase))
+        self._watch(phase).before_call(dispatcher)
 
     def _stand_aside(self, phase: Phase, subject: str) -> None:
         self._unwatched.add(phase)
@@ -142,25 +179,39 @@ class ClipRows(model_link.LinkedCallback):
             names = [prefix + name for name in self.model.get_metrics_result()]
             logs.update({name: math.nan for name in names if name in logs})
         if has_no_rows or counts.unjudged:
-            counts = self._blame_model(counts, logs.get(f"{prefix}loss", 0.0))
-        if warning := messages.too_many(phase, counts):
+            counts = self._blame_model(phase, counts, logs.get(f"{prefix}loss", 0.0))
+        if warning := messages.too_many(phase, counts, self._watch(phase).causes):
             self._warn_once(phase, warning)
         self._totals[phase] = Counts(*np.add(self._totals[phase], counts).tolist())
         return counts
 
-    def _blame_model(self, counts: Counts, loss: Any) -> Counts:
+    def _blame_model(self, phase: Phase, counts: Counts, loss: Any) -> Counts:
         """Warn if the model is at fault, and then take that off the rows' counts."""
-        weights = self.model.trainable_weights
-        has_failed = counts.bad_result or counts.unjudged
-        if any(ops.any(~ops.isfinite(ops.read(v))) for v in weights):
-            self._warn_once("model", messages.DIVERGED)
-        elif has_failed and not np.isfinite(loss).all():
-            self._warn_once("model", messages.FAILS_ON_ALL_ROWS)
-        else:
+        has_failed = (counts.bad_result or counts.unjudged) and not np.isfinite(
+            loss
+        ).all()
+        in_variable = in_weights(model_internals.layers(self.model))
+        if not (has_failed or in_variable):
             if counts.unjudged:
                 self._say_unwatched(messages.UNJUDGED)
             return counts
+        causes = self._watch(phase).causes
+        self._warn_once("model", messages.fails_on_all_rows(causes, in_variable))
         return counts._replace(bad_data=0, bad_result=0)
+
+    def _count_mended(self, steps: StepCounts) -> int:
+        mended = self._screen("train").fetch_mended() if steps.mended else 0
+        self._mended += mended
+        if warning := messages.too_many_emptied(steps, self._watch("train").causes):
+            self._warn_once("emptied", warning)
+        return mended
+
+    def _tell(self, cause: Cause) -> None:
+        if cause.subject not in self._has_told:
+            self._has_told.add(cause.subject)
+            # The progress bar leaves its line unfinished.
+            start = "\n" * ((self.params or {}).get("verbose") in (1, "auto"))
+            print(f"{start}ClipRows: {cause.text}", flush=True)
 
     def _name_blind_spots(self, screen: RowScreen) -> None:
         for subject in sorted(screen.blind_spots):
@@ -180,6 +231,12 @@ class ClipRows(model_link.LinkedCallback):
         is_verbose = bool((self.params or {}).get("verbose"))
         for phase in phases:
             counts = self._totals[phase]
+            mended = self._mended if phase == "train" else 0
             has_news = counts.left_out or counts.clipped or counts.spared
-            if has_news or (counts.rows and is_verbose):
-                print(messages.summary(phase, counts))
+            if (
+                has_news
+                or counts.targets_missing
+                or mended
+                or (counts.rows and is_verbose)
+            ):
+                print(messages.summary(phase, counts, mended))

@@ -17,7 +17,13 @@ from keras_clipada.diagnostics._gradients import check_model, measuring
 from keras_clipada.diagnostics._minibatches import DataSet, minibatches
 from keras_clipada.diagnostics._normalization import assign_missing_statistics
 from keras_clipada.diagnostics._preprocessing import Preprocessed
-from keras_clipada.diagnostics._rows import FAULTS, Tally, row_norms, screened_rows
+from keras_clipada.diagnostics._rows import (
+    FAULTS,
+    Tally,
+    causes_in,
+    row_norms,
+    screened_rows,
+)
 from keras_clipada.diagnostics._text import one_line
 from keras_clipada.diagnostics.clip_rows import ClipRows
 
@@ -37,6 +43,8 @@ class OutlierReport:
             loss is not, or its label is not one of the classes.
         variables: For each, the path of the variable with the largest part of it, or
             of the first whose part is NaN.
+        causes: Sentences that name the column, variable, layer or loss behind those
+            reasons, and say what to do. Up to four batches are searched for them.
         texts: For each, the strings that it holds, joined by " | ", or "" if none.
         typical_norm: The median of all finite norms. Beyond 65,536 rows, it is that
             of a random sample of so many.
@@ -49,6 +57,7 @@ class OutlierReport:
     norms: np.ndarray
     reasons: list[str]
     variables: list[str]
+    causes: list[str]
     texts: list[str]
     typical_norm: float
     non_finite: int
@@ -63,11 +72,7 @@ class OutlierReport:
 
     def _summary(self) -> str:
         if self.non_finite == self._total:
-            return (
-                f"None of the {self._total:,} rows has a finite loss and gradient. "
-                "Look for NaN in the model's weights and moving statistics, or in a "
-                "whole column, and check that the targets fit the loss."
-            )
+            return f"None of the {self._total:,} rows has a finite loss and gradient."
         return (
             f"Gradients of {self._total:,} rows: the typical norm is "
             f"{self.typical_norm:.3g}. Not finite: {self.non_finite:,}."
@@ -87,7 +92,7 @@ class OutlierReport:
         with np.errstate(all="ignore"):
             ratios = self.norms / self.typical_norm
         places = [
-            f"({reason})" if reason in FAULTS[2:] else variable
+            f"({reason})" if reason else variable
             for variable, reason in zip(self.variables, self.reasons, strict=True)
         ]
         columns = zip(self.rows, self.norms, ratios, places, self.texts, strict=True)
@@ -104,7 +109,7 @@ class OutlierReport:
             f"{row:>9}{norm:>11}{times:>12}  {place:{width}}  {''.join(text)}".rstrip()
             for row, norm, times, place, *text in table
         ]
-        return "\n".join([self._summary(), *lines])
+        return "\n".join([self._summary(), *self.causes, *lines])
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: tuple[str, ...]) -> str:
@@ -115,7 +120,9 @@ class OutlierReport:
         lines = [line("th", headings), *(line("td", row) for row in rows)]
         # These classes keep a notebook from reading dollar signs as mathematics.
         table = '<table class="tex2jax_ignore mathjax_ignore">'
-        return f"<p>{self._summary()}</p>{table}{''.join(lines)}</table>"
+        start = '<p class="tex2jax_ignore mathjax_ignore">'
+        causes = "".join(f"{start}{html.escape(cause)}</p>" for cause in self.causes)
+        return f"<p>{self._summary()}</p>{causes}{table}{''.join(lines)}</table>"
 
 
 def _first(rows: np.ndarray, most: int = 10) -> str:
@@ -191,9 +198,10 @@ def gradient_outliers(
     with measuring(model, source):
         assign_missing_statistics(model, source)
         with model_calls.losses_through(model, labels.marking):
-            for norms in row_norms(model, raw.everything()):
-                tally.add(norms)
+            for batch, norms in row_norms(model, raw.everything()):
+                tally.add(batch, norms)
                 progress.add(1)
+        causes = causes_in(model, tally.faulty_batches)
         left_out = clipped = None
         if clip_rows:
             left_out, clipped = screened_rows(model, source, clip_rows.factor)
@@ -203,6 +211,7 @@ def gradient_outliers(
         norms=tally.worst.norms,
         reasons=[FAULTS[fault] for fault in tally.worst.faults],
         variables=[paths[position] for position in tally.worst.positions],
+        causes=causes,
         texts=tally.worst.texts.tolist(),
         typical_norm=float(np.median(tally.sample)) if tally.finite else math.nan,
         non_finite=tally.non_finite,

@@ -10,7 +10,8 @@ from keras_clipada._backends import lists, make_runner, ops
 from keras_clipada._clipping.clip_config import KERAS_CLIPPING, ClipConfig
 from keras_clipada._clipping.clippers import make_clipper
 from keras_clipada._clipping.units import Units
-from keras_clipada._fit.layer_state import with_finite_state
+from keras_clipada._fit.optimizer_wrappers import wrapped_function
+from keras_clipada._fit.skip_watch import SkipWatch
 from keras_clipada._keras import internals, kernels, loss_scale, model_link
 from keras_clipada._keras.wrapper import WrappingOptimizer
 from keras_clipada._saving.config import (
@@ -252,7 +253,11 @@ class ClipadaOptimizer(StoredOptimizer):
             loss_scale.around_each_batch(wrapper, scale.before, scale.after)
 
     def _remake(self) -> model_link.Remake | None:
-        return with_finite_state if self.skip_nonfinite else None
+        return wrapped_function if self.skip_nonfinite else None
+
+    def _callback(self) -> model_link.OptimizerCallback:
+        name, counters = type(self).__name__, self._statistics.counters
+        return SkipWatch(name, counters, self._skip_warning, skips_spikes(self))
 
     def _has_decay_variable(self) -> bool:
         return isinstance(getattr(self, "weight_decay", None), keras.Variable)

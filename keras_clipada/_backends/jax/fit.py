@@ -1,6 +1,6 @@
 """Around a step on JAX, which takes the model's state and returns the next."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -140,4 +140,15 @@ class _Copies(fit.StateCopies):
         return variable.value is not copy
 
 
-FIT = fit.FitBackend(_Step, JaxReader, _Copies)
+def _recording(model: keras.Model, arguments: Any, _: bool, batches: list[Any]) -> Any:
+    state, iterator = arguments
+
+    def recorded() -> Iterator[Any]:
+        for item in iterator:
+            batches.append(partial(model_internals.batches_in, model, item))
+            yield item
+
+    return state, recorded()
+
+
+FIT = fit.FitBackend(_Step, JaxReader, _Copies, _recording)

@@ -40,9 +40,15 @@ def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
     return lambda *batch, scale=1.0: compiled(state, batch, scale)[1]
 
 
+def gradients(function: Callable[[list[Any]], Any], values: list[Any]) -> list[Tensor]:
+    return jax.grad(function)(values)
+
+
 def compiled(
-    model: keras.Model, function: Callable[[Any], Any]
+    model: keras.Model, function: Callable[[Any], Any], as_in_step: bool = False
 ) -> Callable[[Any], Any]:
+    if as_in_step and (model.run_eagerly or not model.jit_compile):
+        return function
     variables = model.variables
 
     @jax.jit

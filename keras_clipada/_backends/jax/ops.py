@@ -20,6 +20,7 @@ building = nullcontext
 clip = jnp.clip
 concatenate = partial(jnp.concatenate, axis=-1)
 compute_if = branches.compute_if
+copy = jax.jit(jnp.copy)
 exp = jnp.exp
 expm1 = jnp.expm1
 fused_kernel = None

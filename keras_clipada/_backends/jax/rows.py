@@ -10,15 +10,19 @@ import numpy as np
 from jax.experimental.sparse import JAXSparse
 from jax.extend import core
 
+from keras_clipada._backends.jax import gradient_hook
 from keras_clipada._backends.protocols.rows import Count
 from keras_clipada._types import Tensor
 
 count: Any = len
 beside = jnp.column_stack
+eagerly = jax.ensure_compile_time_eval
+hooks_prevent_compiling = False
 ignores_bad_labels = True
 lenient = without_side_effects = nullcontext
 order = jnp.argsort
 running_sum = jnp.cumsum
+with_gradient_hook = gradient_hook.attach
 
 
 def dense(x: Any) -> Any:
@@ -65,6 +69,10 @@ def sum(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def max(x: Tensor, axes: Sequence[int]) -> Tensor:
     return jnp.max(x, tuple(axes), initial=-jnp.inf)
+
+
+def mapped(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return function(x)
 
 
 def trace() -> object:

@@ -1,6 +1,6 @@
 """What a backend must supply, so that work around a step can be written only once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +18,11 @@ Examine: TypeAlias = Callable[[Any], tuple[Any, Tensor]]
 Setup: TypeAlias = Callable[..., AbstractContextManager[Any]]
 # From the values of variables, by name, to a tensor and new values for some of them.
 Reading: TypeAlias = Callable[[dict[str, Tensor]], tuple[Tensor, dict[str, Tensor]]]
+# For each part of a call's data, a function that splits it into batches.
+Recorded: TypeAlias = list[Callable[[], Iterable[Any]]]
+# From a model, the arguments of its function and whether the call may become slower, to
+# the arguments to use instead. With those, the call leaves its data in the list.
+Recording: TypeAlias = Callable[[keras.Model, Any, bool, Recorded], Any]
 
 
 class StepWrapper:
@@ -78,6 +83,10 @@ class ModelStep:
 
     def build(self, batch: Any) -> None:
         """Create the variables that an eager first step would create on its way."""
+
+    def summed(self, x: Tensor) -> Tensor:
+        """Return the sum of a float32 tensor over all replicas."""
+        return x
 
     def on_any_replica(self, conditions: Tensor) -> Tensor:
         """Say of each entry of a vector whether it holds on at least one replica."""
@@ -165,3 +174,6 @@ class FitBackend(NamedTuple):
     model_step: type[ModelStep]
     variable_reader: type[VariableReader]
     state_copies: type[StateCopies]
+    recording: Recording
+    # What the step needs to get as far as the optimizer, if its batch has a NaN.
+    nan_wrappers: Sequence[StepWrapper] = ()

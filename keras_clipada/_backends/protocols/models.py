@@ -24,10 +24,22 @@ class ModelBackend(Protocol):
     def gradient_function(self, model: keras.Model, /) -> Callable[..., list[Tensor]]:
         """Return (x, y, sample_weight, scale=1) -> the gradients of scale * loss."""
 
+    def gradients(
+        self, function: Callable[[list[Any]], Tensor], values: list[Any], /
+    ) -> list[Tensor]:
+        """Differentiate a function of these values of variables."""
+
     def compiled(
-        self, model: keras.Model, function: Callable[[Any], Any], /
+        self,
+        model: keras.Model,
+        function: Callable[[Any], Any],
+        /,
+        as_in_step: bool = False,
     ) -> Callable[[Any], Any]:
-        """Return a fast form of a function of a batch, which only reads the model."""
+        """Return a fast form of a function of a batch, which only reads the model.
+
+        With `as_in_step`, it uses XLA if the model's train step does.
+        """
 
     def row_squares(self, model: keras.Model, /) -> RowSquares:
         """Return a function that treats each row as a batch of its own."""

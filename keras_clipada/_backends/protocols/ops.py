@@ -82,6 +82,9 @@ class Backend(Protocol):
     def read_copy(self, variable: Variable, /) -> Tensor:
         """Return the value, which later writes leave as it is."""
 
+    def copy(self, x: Tensor, /) -> Tensor:
+        """Return a tensor that outlives a step, which may write to `x` or consume it."""
+
     def fetch(self, x: Tensor, /) -> np.ndarray:
         """Return `x` as an array, at less cost than Keras' `convert_to_numpy`."""
 

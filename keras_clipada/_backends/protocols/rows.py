@@ -52,6 +52,21 @@ class RowBackend(Protocol):
     def trace(self) -> object:
         """Return an identifier of the loop body, branch or mapping being traced."""
 
+    def eagerly(self) -> AbstractContextManager[Any]:
+        """Return a scope in which constants are worked out now, even during a trace."""
+
+    def mapped(self, function: Callable[[Tensor], Tensor], x: Tensor, /) -> Tensor:
+        """Apply `function` to `x`, and to logits that a loss would take in its place."""
+
+    def with_gradient_hook(
+        self, hook: Callable[[Tensor], Tensor], x: Tensor, /
+    ) -> Tensor:
+        """Return `x`, such that the backward pass puts its gradient through `hook`."""
+
+    @property
+    def hooks_prevent_compiling(self) -> bool:
+        """Whether a layer whose calls are intercepted cannot be compiled."""
+
     @property
     def ignores_bad_labels(self) -> bool:
         """Whether Keras gives a loss of 0 to a label that is not one of the classes."""

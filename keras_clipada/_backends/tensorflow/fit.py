@@ -71,6 +71,9 @@ class _Step(fit.ModelStep):
             with suppress(RuntimeError, ValueError):
                 model_internals.build_for(self._model, batch)
 
+    def summed(self, x: Tensor) -> Tensor:
+        return _summed(x)
+
     def on_any_replica(self, conditions: Tensor) -> Tensor:
         return _summed(tf.cast(conditions, "float32")) > 0
 
@@ -142,4 +145,21 @@ class _Copies(fit.StateCopies):
         return any(use.type not in ("ReadVariableOp", "ResourceGather") for use in uses)
 
 
-FIT = fit.FitBackend(_Step, TensorFlowReader, _Copies)
+def _recording(model: Any, arguments: Any, insists: bool, batches: list[Any]) -> Any:
+    """Fetch the batches here. Keras fetches several at once inside its graph."""
+    (iterator,), steps = arguments, model.steps_per_execution
+    if not hasattr(iterator, "get_next_as_optional") or (steps > 1 and not insists):
+        return arguments
+    fetched: list[Any] = []
+    while (
+        len(fetched) < steps and (item := iterator.get_next_as_optional()).has_value()
+    ):
+        fetched.append(item.get_value())
+    if not fetched:
+        raise StopIteration
+    split = model.distribute_strategy.experimental_local_results
+    batches += [partial(split, item) for item in fetched]
+    return (iter(fetched),)
+
+
+FIT = fit.FitBackend(_Step, TensorFlowReader, _Copies, _recording)

@@ -25,11 +25,21 @@ def _gradient(
     return loss, [as_gradient(tf.convert_to_tensor(g)) for g in gradients]
 
 
+def gradients(function: Callable[[list[Any]], Any], values: list[Any]) -> list[Tensor]:
+    values = list(map(tf.identity, values))
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(values)
+        result = function(values)
+    found = tape.gradient(result, values, unconnected_gradients="zero")
+    return list(map(tf.convert_to_tensor, found))
+
+
 def compiled(
-    model: keras.Model, function: Callable[..., Any], **options: Any
+    model: keras.Model, function: Callable[..., Any], as_in_step: bool = False
 ) -> Callable[..., Any]:
     if not model.run_eagerly:
-        function = tf.function(function, reduce_retracing=True, **options)
+        uses_xla = bool(as_in_step and model.jit_compile)
+        function = tf.function(function, reduce_retracing=True, jit_compile=uses_xla)
     if not tf.distribute.has_strategy():
         return function
 
@@ -64,7 +74,7 @@ def row_squares(model: keras.Model) -> RowSquares:
         return tf.map_fn(of_row, tf.range(count), fn_output_signature=dtype)
 
     dtype = internals.wide_dtype(model.trainable_variables)
-    traced = compiled(model, of_rows, jit_compile=model.jit_compile)
+    traced = compiled(model, of_rows, as_in_step=True)
     return lambda rows, scale, factor: traced(
         map_batch(tf.constant, rows), tf.constant(scale), tf.constant(factor)
     )

@@ -108,6 +108,10 @@ def read(variable: Variable, rows: Tensor | None = None) -> Tensor:
 read_copy = read
 
 
+def copy(x: Tensor) -> Tensor:
+    return x  # A variable that is written gets new memory, if a tensor shares its own.
+
+
 def fetch(x: tf.Tensor) -> np.ndarray:
     return x.numpy()
 

@@ -10,6 +10,8 @@ import tensorflow as tf
 from keras_clipada._backends.protocols.rows import Count
 from keras_clipada._types import Tensor
 
+eagerly = tf.init_scope
+hooks_prevent_compiling = False
 ignores_bad_labels = False
 lenient = without_side_effects = nullcontext
 positions = tf.range
@@ -73,6 +75,26 @@ def sum(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def max(x: Tensor, axes: Sequence[int]) -> Tensor:
     return tf.reduce_max(x, list(axes)) if axes else x
+
+
+def mapped(function: Callable[[Tensor], Tensor], x: Any) -> Tensor:
+    # Keras' cross-entropies look in these two places for the logits.
+    logits = getattr(x, "_keras_logits", None)
+    is_traced = logits is None and tf.is_symbolic_tensor(x)
+    if is_traced and x.op.type in ("Sigmoid", "Softmax"):
+        return getattr(tf.nn, x.op.type.lower())(function(x.op.inputs[0]))
+    result: Any = function(x)
+    if logits is not None:
+        result._keras_logits = function(logits)
+    return result
+
+
+def with_gradient_hook(hook: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    @tf.custom_gradient
+    def identity(x: Tensor) -> Any:
+        return tf.identity(x), lambda gradient: hook(tf.convert_to_tensor(gradient))
+
+    return identity(x)
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ import torch
 
 from keras_clipada._backends.protocols import fit
 from keras_clipada._backends.protocols.models import map_batch
+from keras_clipada._backends.torch.cross_entropy import PassesNan
 from keras_clipada._backends.torch.ops import assign
 from keras_clipada._backends.torch.pieces import any_sharded, gathered, is_sharded
 from keras_clipada._keras import internals, model_link
@@ -19,7 +20,9 @@ class _Step(fit.ModelStep):
         def steps(batches: Any) -> Any:
             # Ctrl-C at the edge of a scope inside would leave gradients turned off.
             with torch.set_grad_enabled(torch.is_grad_enabled()):
-                return [self.run(batch) for batch in batches][-1]
+                for batch in batches:
+                    logs = self.run(batch)
+            return logs
 
         return steps
 
@@ -32,7 +35,7 @@ class _Step(fit.ModelStep):
         if any_sharded(keras.tree.flatten(batch)):
             return examine(map_batch(gathered, batch))
         finding, counts = examine(batch)
-        return finding, _summed(counts) if self._has_replicas() else counts
+        return finding, self.summed(counts)
 
     @torch.enable_grad()
     def run_if(
@@ -44,6 +47,9 @@ class _Step(fit.ModelStep):
             if any_sharded(keras.tree.flatten(batch)):
                 rows = keras.tree.map_structure(_split_like, batch, rows)
             return self.run(rows)
+
+    def summed(self, x: Tensor) -> Tensor:
+        return _summed(x) if self._has_replicas() else x
 
     def on_any_replica(self, conditions: Any) -> Tensor:
         return _summed(conditions.float()) > 0 if self._has_replicas() else conditions
@@ -136,4 +142,9 @@ class _Copies(fit.StateCopies):
         return x._version != self._copies[id(x)].version
 
 
-FIT = fit.FitBackend(_Step, _Reader, _Copies)
+def _recording(model: keras.Model, arguments: Any, _: bool, batches: list[Any]) -> Any:
+    batches.append(lambda: arguments[0])
+    return arguments
+
+
+FIT = fit.FitBackend(_Step, _Reader, _Copies, _recording, [PassesNan()])

@@ -48,8 +48,13 @@ def gradient_function(model: keras.Model) -> Callable[..., list[Tensor]]:
     return lambda *batch, scale=1.0: _gradient(model, weights, batch, scale)[1]
 
 
+@torch.enable_grad()
+def gradients(function: Callable[[list[Any]], Any], values: list[Any]) -> list[Any]:
+    return list(torch.autograd.grad(function(values), values, materialize_grads=True))
+
+
 def compiled(
-    model: keras.Model, function: Callable[[Any], Any]
+    model: keras.Model, function: Callable[[Any], Any], as_in_step: bool = False
 ) -> Callable[[Any], Any]:
     return torch.no_grad()(function)
 

@@ -20,6 +20,7 @@ building = nullcontext
 clip = torch.clamp
 concatenate = partial(torch.cat, dim=-1)
 column_squares = pieces.column_squares
+copy = torch.clone
 exp = torch.exp
 expm1 = torch.expm1
 fused_kernel = kernels.run

@@ -10,35 +10,19 @@ import numpy as np
 import torch
 
 from keras_clipada._backends.protocols.rows import Count
+from keras_clipada._backends.torch import cross_entropy
 from keras_clipada._backends.torch.pieces import gathered
 from keras_clipada._keras import patching
 from keras_clipada._types import Tensor
 
 count: Any = len
+eagerly = torch.no_grad
+hooks_prevent_compiling = True
 ignores_bad_labels = False
 is_tensor = torch.is_tensor
+lenient = cross_entropy.Lenient
 trace = torch._C._functorch.maybe_current_level
 uncompiled = torch.compiler.disable
-
-
-class _Lenient(torch.overrides.TorchFunctionMode):
-    """Makes binary cross-entropy give NaN, and no error, outside [0, 1]."""
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        options = kwargs or {}
-        if function is not torch.nn.functional.binary_cross_entropy:
-            return function(*args, **options)
-        p, y, *others = args
-        is_valid = (p >= 0) & (p <= 1) & (y >= 0) & (y <= 1)
-        losses = function(
-            p.where(is_valid, 0), y.where(is_valid, 0), *others, **options
-        )
-        return losses.where(is_valid if losses.ndim else is_valid.all(), math.nan)
-
-
-lenient = _Lenient
 
 
 @contextmanager
@@ -54,6 +38,19 @@ def without_side_effects(layers: Sequence[keras.Layer]) -> Iterator[None]:
             if isinstance(layer, keras.layers.TorchModuleWrapper):
                 stack.enter_context(patching.intercepted(layer, "train", _stay_in_eval))
         yield
+
+
+def mapped(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return function(x)
+
+
+def with_gradient_hook(hook: Callable[[Tensor], Tensor], x: Any) -> Tensor:
+    # A hook on a variable would outlive the step.
+    if x.grad_fn is not None:
+        x.register_hook(
+            lambda gradient: gradient if gradient is None else hook(gradient)
+        )
+    return x
 
 
 def _stay_in_eval(train: Callable[[bool], Any], mode: bool = True) -> Any:

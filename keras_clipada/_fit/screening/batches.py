@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, reduce
-from operator import or_
+from operator import is_, or_
 from typing import Any
 
 import keras
@@ -63,6 +63,36 @@ def along_rows(small: Tensor, x: Tensor) -> Tensor:
     return small[(..., *[None] * (len(x.shape) - len(small.shape)))]
 
 
+def aligned(parts: list[Tensor]) -> list[Tensor]:
+    """Return masks or weights as float32, each with as many axes as the deepest."""
+    deepest = max(parts, key=lambda x: len(x.shape))
+    return [along_rows(ops.cast(x, "float32"), deepest) for x in parts]
+
+
+def mapped(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Apply a function of each entry, and keep what Keras has attached to `x`."""
+    return model_calls.masked(rows.mapped(function, x), model_calls.mask_of(x))
+
+
+def with_gradient_hook(hook: Callable[[Tensor], Tensor], nest: Any) -> Any:
+    """Give each tensor of floats in `nest` this hook for the backward pass."""
+
+    def attach(x: Any) -> Any:
+        is_float = numbers([x], "float")
+        return mapped(partial(rows.with_gradient_hook, hook), x) if is_float else x
+
+    return map_leaves(attach, nest)
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Map over a nest, but return it as it is if the function changes nothing."""
+    if not keras.tree.is_nested(nest):
+        return function(nest)
+    old = keras.tree.flatten(nest)
+    new = list(map(function, old))
+    return nest if all(map(is_, old, new)) else keras.tree.pack_sequence_as(nest, new)
+
+
 def any_in_row(flags: Tensor) -> Tensor:
     return rows.sum(ops.cast(flags, "float32"), other_axes(flags)) > 0
 
@@ -85,6 +115,10 @@ def in_any(flags: list[Tensor], count: Count) -> Tensor:
 
 def has_nonfinite(nest: Any, count: Count) -> Tensor:
     return in_any([any_in_row(~ops.isfinite(x)) for x in numbers(nest, "float")], count)
+
+
+def has_nan(nest: Any, count: Count) -> Tensor:
+    return in_any([any_in_row(x != x) for x in numbers(nest, "float")], count)
 
 
 def may_have(x: Tensor, count: Count) -> bool:

@@ -1,5 +1,6 @@
-"""Finds labels that are not one of the classes. Backends raise or ignore those."""
+"""Finds labels that no prediction can fit. Backends raise, or hide those."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,6 +21,23 @@ _PADDING = (-1, -100, 255)
 
 def is_sparse(loss: keras.losses.Loss) -> bool:
     return getattr(loss, "fn", None) is keras.losses.sparse_categorical_crossentropy
+
+
+def is_ctc(loss: keras.losses.Loss) -> bool:
+    return getattr(loss, "fn", None) is keras.losses.ctc
+
+
+def frames_needed(y: Tensor) -> Tensor:
+    """Count each CTC label's symbols, and the blanks that must part equal ones."""
+    repeats = (y[:, 1:] == y[:, :-1]) & (y[:, 1:] != 0)
+    symbols, blanks = (rows.sum(ops.cast(x, "int32"), [1]) for x in (y != 0, repeats))
+    return symbols + blanks
+
+
+def infinite_if_too_long(call: Callable[[Any, Any], Any], y: Any, logits: Any) -> Any:
+    """Return the true CTC loss. For a label that cannot fit, Keras' is only large."""
+    losses = call(y, logits)
+    return ops.where(frames_needed(y) > keras.ops.shape(logits)[1], math.inf, losses)
 
 
 def marked(
@@ -48,9 +66,11 @@ def marked(
 
 
 def marking(loss: keras.losses.Loss, *arguments: Any) -> Any:
-    """Call a loss. A sparse cross-entropy then marks each impossible label."""
+    """Call a loss, such that its value shows each impossible label."""
     if is_sparse(loss):
         loss = patching.copy_with(loss, call=partial(marked, loss, loss.call))
+    elif is_ctc(loss):
+        loss = patching.copy_with(loss, call=partial(infinite_if_too_long, loss.call))
     return loss(*arguments)
 
 

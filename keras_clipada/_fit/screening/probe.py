@@ -7,9 +7,9 @@ import keras
 
 from keras_clipada._backends import ops, rows
 from keras_clipada._backends.protocols.rows import Count
-from keras_clipada._fit.screening import batches
+from keras_clipada._fit.screening import batches, missing
 from keras_clipada._fit.screening.activations import Activations, WatchedLayers
-from keras_clipada._fit.screening.losses import Losses
+from keras_clipada._fit.screening.losses import LossCall, Losses
 from keras_clipada._keras import model_calls, model_internals
 from keras_clipada._types import Tensor
 
@@ -39,6 +39,9 @@ class Response(NamedTuple):
         is_shared_loss_finite: For the losses that give one number a batch, if any.
         predictions: The model's outputs.
         is_rough: Whether the step may be finite for a row that fails here.
+        loss_calls: Each call of a compiled loss.
+        is_masked: By a loss's `id`, whether the step must mask its missing targets.
+        missing_targets: The number of those in each row.
     """
 
     squares: list[Tensor]
@@ -49,39 +52,63 @@ class Response(NamedTuple):
     is_shared_loss_finite: Tensor | None
     predictions: Any
     is_rough: bool
+    loss_calls: list[LossCall]
+    is_masked: dict[int, Tensor]
+    missing_targets: Tensor
 
 
 class Probe:
     """Runs the model in inference mode, in which no row can spoil or hide another.
 
-    With `trains`, `BatchNormalization` gets the statistics of the ordinary rows.
+    With `trains`, `BatchNormalization` gets the statistics of the ordinary rows. With
+    `masks`, a missing target costs only its own term.
 
     Attributes:
         blind_spots: What was not measured, as phrases to follow "is not watching".
+        sums: What is known of the losses, which the step must mask in the same way.
     """
 
-    def __init__(self, model: keras.Model, trains: bool) -> None:
-        self._model, self._trains = model, trains
+    def __init__(self, model: keras.Model, trains: bool, masks: bool = True) -> None:
+        self._model, self._trains, self.sums = model, trains, missing.Sums()
+        # A step of the user's may give the targets to anything.
+        has_own_step = model_internals.has_own_step(
+            model, "train" if trains else "test"
+        )
+        self._masks = masks and not has_own_step
         self.blind_spots: set[str] = set()
 
     @cached_property
     def _layers(self) -> WatchedLayers:
         return WatchedLayers(self._model, self._trains)
 
+    @property
+    def is_rough(self) -> bool:
+        """Whether the step may be finite for a row that fails here."""
+        return self._layers.has_unknown_statistics
+
     def respond(
-        self, batch: Any, count: Count, is_suspect: Tensor, has_nonfinite: Tensor
+        self,
+        batch: Any,
+        count: Count,
+        is_suspect: Tensor,
+        has_nonfinite: Tensor,
+        training: bool = False,
     ) -> Response:
         model, layers = self._model, self._layers
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
-        seen, losses = Activations(count, is_suspect, has_nonfinite), Losses(count)
+        seen = Activations(count, is_suspect, has_nonfinite)
         with (
             model_calls.ScratchScope(model) as scope,
             model_calls.keeping_numbers(layers.all),
             rows.without_side_effects(layers.all),
         ):
             with seen.watching(layers):
-                predictions = model_internals.predict(model, x)
+                predictions = model_internals.predict(model, x, training)
             added = list(scope.losses)
+            has_other_loss = bool(added) or model_internals.has_own_loss(model)
+            # A row with one target and no other loss is simply left out.
+            is_simple = _has_one_target(y) and not has_other_loss
+            losses = Losses(count, self.sums if self._masks and not is_simple else None)
             with model_calls.losses_through(model, losses.measure), rows.lenient():
                 loss = model_internals.loss(model, x, y, predictions, sample_weight)
         if not seen.is_complete:
@@ -91,21 +118,31 @@ class Probe:
         )
 
         fails = batches.has_nonfinite(added, count)
+        if not has_other_loss:
+            fails = batches.in_any([fails, *losses.rows_without_target()], count)
         if measures := seen.squares + losses.sizes:
             fails = fails | batches.any_in_row(~ops.isfinite(rows.beside(measures)))
         shared = added + losses.shared + [loss] * model_internals.has_own_loss(model)
         totals = [ops.sum(ops.cast(each, "float32")) for each in shared]
+        has_bad_label = batches.in_any(losses.bad_labels, count)
+        if is_simple:
+            lost = batches.has_nan(y, count) & (fails | has_bad_label)
+            losses.missing_targets.append(ops.cast(lost, "float32"))
+        missing_targets = sum(losses.missing_targets, 0 * ops.cast(fails, "float32"))
         return Response(
             squares=seen.squares,
             losses=losses.sizes,
             class_labels=losses.class_labels,
-            has_bad_label=batches.in_any(losses.bad_labels, count),
+            has_bad_label=has_bad_label,
             fails=fails,
             is_shared_loss_finite=(
                 ~ops.any(~ops.isfinite(ops.stack(totals))) if totals else None
             ),
             predictions=predictions,
-            is_rough=layers.has_unknown_statistics,
+            is_rough=self.is_rough,
+            loss_calls=losses.calls,
+            is_masked=losses.is_masked,
+            missing_targets=missing_targets,
         )
 
     def _note_blind_spots(
@@ -119,3 +156,7 @@ class Probe:
             self.blind_spots.add(_HIDDEN_LAYERS.format(", ".join(sorted(seen.hidden))))
         if losses.shared:
             self.blind_spots.add(_SHARED_LOSS)
+
+
+def _has_one_target(y: Any) -> bool:
+    return rows.is_tensor(y) and all(size == 1 for size in y.shape[1:])

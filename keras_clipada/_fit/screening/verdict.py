@@ -9,7 +9,7 @@ from keras_clipada._backends.protocols.rows import Count
 from keras_clipada._fit.screening import batches
 from keras_clipada._fit.screening.events import History
 from keras_clipada._fit.screening.faults import Faults, find_faults
-from keras_clipada._fit.screening.probe import Probe
+from keras_clipada._fit.screening.probe import Probe, Response
 from keras_clipada._fit.screening.suspects import suspects
 from keras_clipada._fit.screening.wildness import Verdict, weigh
 from keras_clipada._types import Tensor
@@ -22,7 +22,7 @@ def judge(
     factor: float | None,
     history: Tensor,
     failed_batches: Tensor,
-) -> tuple[Verdict, Faults]:
+) -> tuple[Verdict, Faults, Response]:
     """Judge a batch, given a packed `History`. With no `factor`, no row is wild."""
     x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
     has_nonfinite = batches.has_nonfinite(batch, count)
@@ -41,4 +41,4 @@ def judge(
     # Without a suspect, no row is wild.
     wild = wild or Verdict(ops.cast(~is_suspect, "float32"), is_suspect, 0 * history)
     weights = ops.where(faults.is_sound | faults.unjudged, wild.weights, 0.0)
-    return wild._replace(weights=weights), faults
+    return wild._replace(weights=weights), faults, response
