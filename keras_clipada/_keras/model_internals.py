@@ -42,6 +42,13 @@ def is_graph(layer: keras.Operation) -> bool:
     return isinstance(layer, keras.Model) and own_call.startswith("keras.src.models")
 
 
+def nodes(layer: keras.Layer) -> list[Any]:
+    """Return the calls in a model that only joins operations, from last to first."""
+    graph = getattr(layer, "_functional", layer) if is_graph(layer) else None
+    by_depth = getattr(graph, "_nodes_by_depth", {})
+    return [node for depth in sorted(by_depth) for node in by_depth[depth]]
+
+
 def operations(layer: keras.Operation) -> list[keras.Operation]:
     """Return a layer's parts, and for a functional model its other operations too."""
     if not isinstance(layer, keras.Layer):

@@ -255,7 +255,7 @@ def _set_model(method: Any, group: Any, model: keras.Model) -> None:
         own = optimizer._callback()
         own.are_rows_screened = any(getattr(c, "_screens_rows", False) for c in given)
         given.append(own)
-    if given != group.callbacks:
+    if given != list(group.callbacks):
         group.callbacks = given
     method(group, model)
     linked = [each for each in group.callbacks if isinstance(each, LinkedCallback)]

@@ -191,7 +191,10 @@ def test_the_report_prints_displays_and_plots_with_names_as_text(capsys):
     report = gradient_outliers(least_squares("<b>"), X, y, 10, top=4)
     assert "5/5" in capsys.readouterr().out
     assert "50 rows" in str(report)
-    assert str(report).splitlines()[2].split() == ["3", "nan", "-", "<b>/kernel"]
+    cause, _, first, second = str(report).splitlines()[1:5]
+    assert cause.startswith("The target has NaN")
+    assert first.split(None, 3) == ["3", "nan", "-", "(its gradient is not finite)"]
+    assert second.endswith("<b>/kernel")
     assert "&lt;b&gt;/kernel" in report._repr_html_()
     assert "<b>" not in report._repr_html_()
     axes = report.plot()
@@ -206,7 +209,7 @@ def test_a_model_that_is_itself_nan_is_named_as_the_cause():
     model = least_squares()
     model.set_weights([WEIGHTS * math.nan, np.zeros(1)])
     report = find(model, X, Y)
-    assert "model's weights" in str(report)
+    assert "The variable 'line/kernel' has NaN" in str(report)
     assert math.isnan(report.typical_norm)
     report.plot().figure.canvas.draw()
 
@@ -263,7 +266,7 @@ def test_a_loss_that_is_not_finite_comes_first_although_its_gradient_is(bad):
         "its loss is not finite",
         "",
     ]
-    assert "(its loss is not finite)" in str(report).splitlines()[3]
+    assert "(its loss is not finite)" in str(report).splitlines()[-2]
 
 
 @pytest.mark.parametrize("clip_rows", [None, ClipRows()], ids=["alone", "ClipRows"])

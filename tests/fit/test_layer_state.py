@@ -119,6 +119,7 @@ def test_a_model_with_another_optimizer_is_left_as_in_keras(make):
     assert np.isnan(model.layers[0].moving_mean.numpy()).any()
 
 
+@only_on("jax", "tensorflow")
 def test_a_model_with_no_such_state_gets_the_train_function_of_keras():
     def origin(model):
         model.make_train_function()

@@ -75,11 +75,13 @@ def _remedy(model: keras.Model, noun: str, what: str, is_throughout: bool) -> st
             "`Masking` cannot match NaN, which is not equal to itself. Pad with a "
             "number, such as 0, and give that as `mask_value`."
         )
+    if noun == "target":
+        return (
+            "`ClipRows` takes it for missing. If it is not, check how it is prepared."
+        )
     if is_throughout:
         return (
             "A constant column becomes NaN when it is divided by its deviation of 0. "
             "Drop such a column, or leave it unscaled."
         )
-    if noun == "target":
-        return "With `ClipRows`, a row without a target is left out."
     return "Fill in those values."

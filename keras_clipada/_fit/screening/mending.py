@@ -140,15 +140,25 @@ class _BackwardPass:
 
 
 def _places(model: keras.Model) -> list[keras.Layer]:
-    """Return the model, and each layer that learns and may get a NaN from a user's code."""
-    found = {id(model): model}
+    """Return the model, and each layer that learns and can get a NaN gradient."""
+    places: list[keras.Layer] = [model]
+    for layer in model_internals.layers(model):
+        if nodes := model_internals.nodes(layer):
+            places += _before_unsafe_code(nodes)
+        elif not model_internals.is_safe(layer):
+            places += [x for x in model_internals.parts(layer) if x.trainable_weights]
+    return list({id(layer): layer for layer in places}.values())
 
-    def search(layer: keras.Layer) -> None:
-        if not model_internals.is_safe(layer):
-            for part in model_internals.parts(layer):
-                if part.trainable_weights and id(part) not in found:
-                    found[id(part)] = part
-                    search(part)
 
-    search(model)
-    return list(found.values())
+def _before_unsafe_code(nodes: list[Any]) -> Iterator[keras.Layer]:
+    """Follow a functional model's graph backwards, as a NaN gradient would."""
+    spoiled: set[int] = set()
+    for node in nodes:
+        operation = node.operation
+        is_reached = not spoiled.isdisjoint(map(id, node.outputs))
+        is_reached |= bool(getattr(operation, "activity_regularizer", None))
+        if is_reached and getattr(operation, "trainable_weights", None):
+            yield operation
+            is_reached = False
+        if is_reached or not model_internals.is_safe(operation):
+            spoiled.update(map(id, node.input_tensors))

@@ -54,7 +54,7 @@ class OwnStep(Subclassed):
 @pytest.mark.parametrize("kind", [Subclassed, OwnLoss, OwnStep])
 def test_a_subclassed_model_is_built_by_its_first_dirty_batch(kind):
     x, y = table()
-    data = spoiled(spoiled(x, -999, [0, 70]), rows=[31]), spoiled(y, rows=[100])
+    data = spoiled(spoiled(x, -999, [0, 70]), rows=[31]), spoiled(y, np.inf, [100])
     history = fit_rows(model := compiled(kind()), *data)
     keras.utils.set_random_seed(0)
     expected = fit_good(reference := compiled(kind()), (x, y))
@@ -85,7 +85,7 @@ def test_dicts_and_several_outputs():
     x, y = table(rows=128)
     ids = np.arange(len(x), dtype="int32") % 9
     x = {"a": spoiled(x, -999, [0, 40]), "id": ids}
-    y = {"size": spoiled(y, rows=[70, 100]), "kind": ids % 3}
+    y = {"size": spoiled(y, np.inf, [70, 100]), "kind": ids % 3}
     assert_trains_as_without_bad_rows(make, (x, y), [0, 40, 70, 100])
 
 
@@ -103,7 +103,7 @@ def test_token_sequences_keep_their_masks(weighted):
     x[:, 4:] = 0
     y = np.where(x, rng.normal(size=x.shape), -999).astype("float32")[..., None]
     weights = [rng.random(x.shape, "float32")] * weighted
-    model = assert_trains_as_without_bad_rows(make, (x, spoiled(y), *weights))
+    model = assert_trains_as_without_bad_rows(make, (x, spoiled(y, np.inf), *weights))
     assert model.history.history["loss"][0] < 2
 
 

@@ -121,7 +121,7 @@ def test_a_masked_mean_divides_by_the_steps_of_the_good_rows():
     def make():
         return sequence_model(layers.Masking(), metrics=["mae"])
 
-    assert_trains_as_without_bad_rows(make, (x, spoiled(x + y[..., None])))
+    assert_trains_as_without_bad_rows(make, (x, spoiled(x + y[..., None], np.inf)))
 
 
 def test_a_masked_padding_whose_square_overflows_costs_no_row():
@@ -136,18 +136,14 @@ def test_a_masked_padding_whose_square_overflows_costs_no_row():
     np.testing.assert_allclose(history["loss"], expected["loss"], 1e-5)
 
 
-@pytest.mark.parametrize(
-    # Under XLA a mask hides the NaN from the loss, in Keras' own step too.
-    "value",
-    [pytest.param(np.nan, marks=only_on("tensorflow", "torch")), 1e20],
-)
-def test_a_target_that_spoils_the_gradient_is_left_out_beside_such_padding(value):
+@pytest.mark.parametrize(("step", "value", "lost"), [(3, np.nan, 0), (0, 1e20, 4)])
+def test_a_target_beside_such_padding_does_not_spoil_the_gradient(step, value, lost):
     x = table(features=8)[0].reshape(-1, 4, 2)
     x[:, 2:] = 1e20
     y = x.copy()
-    y[BAD_ROWS, 3 if np.isnan(value) else 0] = value
+    y[BAD_ROWS, step] = value
     model = sequence_model(layers.Masking(1e20))
-    assert fit_rows(model, x, y)["rows_left_out"] == [4]
+    assert fit_rows(model, x, y)["rows_left_out"] == [lost]
     assert all(np.isfinite(w).all() for w in model.get_weights())
 
 
@@ -170,11 +166,11 @@ def test_a_class_to_ignore_is_no_bad_label():
     assert_no_harm(lambda: classifier(ignore_class=-999), x, y)
 
 
-def test_one_nan_among_the_labels_of_a_sequence_costs_its_row():
+def test_one_wrong_class_among_the_labels_of_a_sequence_costs_its_row():
     x, _ = table()
     y = np.float32(np.arange(2 * len(x)) % 3).reshape(-1, 2)
     assert_trains_as_without_bad_rows(
-        lambda: classifier(layers.RepeatVector(2)), (x, spoiled(y))
+        lambda: classifier(layers.RepeatVector(2)), (x, spoiled(y, np.inf))
     )
 
 

@@ -55,10 +55,13 @@ def test_the_summary_gives_each_reason_and_starts_anew_with_each_fit(capsys):
     model, callback = net(), ClipRows()
     for _ in range(2):
         model.fit(x, y, 200, epochs=2, verbose=0, callbacks=callback)
-        assert capsys.readouterr().out == (
+        *causes, summary = capsys.readouterr().out.splitlines()
+        assert "The input has NaN in column 0" in causes[0]
+        assert "The target has numbers up to 1e+30" in causes[1]
+        assert summary == (
             "ClipRows left out 12 of 400 training rows (3%): 2 with a NaN or an "
             "infinity in the data, 6 for which the model or the loss gave a NaN or an "
-            "infinity, 4 with wild features. It clipped the wild loss of 8 (2%).\n"
+            "infinity, 4 with wild features. It clipped the wild loss of 8 (2%)."
         )
     model.fit(*table(rows=200), 200, verbose=0, callbacks=callback)
     assert capsys.readouterr().out == ""
@@ -82,8 +85,8 @@ def test_a_model_that_has_diverged_is_not_taken_for_bad_rows(cause):
         model.weights[-1].assign([np.nan])
     with warnings.catch_warnings(record=True, action="always") as caught:
         history = fit_rows(model, x, y, epochs=2, validation_data=(x, y))
-    (message,) = [str(w.message) for w in caught if "ClipRows" in str(w.message)]
-    assert "has diverged" in message
+    (message,) = [str(w.message) for w in caught if "The model " in str(w.message)]
+    assert ("has diverged" if cause == "rate" else "bias' has NaN") in message
     assert history["rows_left_out"] == history["val_rows_left_out"] == [0, 0]
     assert np.isnan(history["loss"] + history["val_loss"]).all()
 

@@ -231,7 +231,7 @@ def test_the_guard_stops_a_run_whose_weights_are_nan(rows):
         history = fit_rows(model, *table(rows), callbacks=[NonFiniteGuard(5)], epochs=9)
     messages = " ".join(str(w.message) for w in caught)
     assert "NonFiniteGuard stopped the training" in messages
-    assert "its weights are not finite" in messages
+    assert "bias' has NaN" in messages
     assert len(history["loss"]) == (7 if rows == 32 else 1)
     assert not any(history["rows_left_out"])
 
