@@ -85,6 +85,7 @@ class SkipWatch(model_link.OptimizerCallback):
         self._is_done = bool(causes) or is_last_chance
         if self._is_done:
             advice = [cause.text for cause in causes]
-            advice = advice or ["`gradient_outliers` can name the cause."]
+            if not (advice or self.are_rows_screened):
+                advice = ["The callback `ClipRows()` can name the cause."]
             warnings.warn(" ".join([self._news, *advice]), RuntimeWarning, stacklevel=2)
         return self._is_done

@@ -103,7 +103,7 @@ def losses_through(
 def predictions_for_losses(
     model: keras.Model, change: Callable[[Any], Any], decorate: Any = None
 ) -> AbstractContextManager[None]:
-    """Give the compiled losses `change(predictions)`. The metrics get them unchanged."""
+    """Give the compiled losses `change(predictions)`. The metrics see no change."""
     if model._compile_loss is None:
         return nullcontext()
 

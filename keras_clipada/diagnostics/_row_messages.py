@@ -20,8 +20,8 @@ _REASONS = {
     "stranded": "in a batch of which one device had no good row",
 }
 _WHOLE_BATCHES = (
-    " A loss that gives one number for the batch does not show which row spoiled it, so "
-    "each such batch was lost. Have it give one value for each row, or bound it."
+    " A loss that gives one number for the batch does not show which row spoiled it, "
+    "so each such batch was lost. Have it give one value for each row, or bound it."
 )
 
 # These follow "is not watching".
@@ -112,8 +112,8 @@ def fails_on_all_rows(causes: _Causes, in_variable: Cause | None) -> str:
 
 def nothing_to_evaluate(counts: Counts, causes: _Causes) -> str:
     return (
-        f"None of the {counts.rows:,} rows has a finite loss. {summary('test', counts)} "
-        + _explanation(causes, *causes)
+        f"None of the {counts.rows:,} rows has a finite loss. "
+        f"{summary('test', counts)} {_explanation(causes, *causes)}"
     )
 
 

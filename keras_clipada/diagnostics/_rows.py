@@ -53,7 +53,7 @@ _TYPES = (int, float, int, int, object)
 def row_norms(
     model: keras.Model, batches: Iterator[Batch]
 ) -> Iterator[tuple[Batch, RowNorms]]:
-    """Yield each batch as the model gets it, and its rows' norms. Their numbers run on."""
+    """Yield each batch as the model gets it, with its rows' numbers and norms."""
     variables = model.trainable_variables
     entries = sum(math.prod(v.shape) for v in variables)
     # A power of two divides the usual batch sizes, so few shapes are compiled.

@@ -9,8 +9,8 @@ import numpy as np
 
 from keras_clipada import _checks
 from keras_clipada._fit.causes.cause import Cause
+from keras_clipada._fit.causes.in_weights import in_weights
 from keras_clipada._fit.causes.watch import CauseWatch
-from keras_clipada._fit.causes.weights import in_weights
 from keras_clipada._fit.dispatcher import StepDispatcher
 from keras_clipada._fit.screening.counts import Counts, StepCounts
 from keras_clipada._fit.screening.screen import RowScreen
@@ -42,7 +42,8 @@ class ClipRows(model_link.LinkedCallback):
     A row that is left out reaches no gradient, no layer's state and no logged number.
     In validation, only rows that are not finite are left out. Each epoch's logs get
     `rows_left_out`, `rows_clipped`, `targets_missing`, `gradients_mended` and
-    `val_rows_left_out`, and a summary is printed at the end. It works with any optimizer.
+    `val_rows_left_out`, and a summary is printed at the end. It works with any
+    optimizer.
 
     Args:
         factor: How far beyond the rest of its batch a row must lie to be wild. Its

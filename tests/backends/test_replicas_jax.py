@@ -89,6 +89,14 @@ def test_clip_rows_finds_a_bad_row_on_any_device(distribution):
     dirty.assert_replicas_equal_one_device(distribution().scope)
 
 
+@pytest.mark.slow
+def test_clip_rows_masks_and_mends_on_any_device(capsys):
+    with data_parallel().scope():
+        result = dirty.fit_with_gaps()
+    assert "backward pass, the layer 'lambda" in capsys.readouterr().out
+    dirty.assert_gaps_as_on_one_device(*result)
+
+
 @pytest.mark.parametrize("steps", [1, 2])
 def test_the_monitor_traces_the_norm_of_the_whole_batch(steps):
     x = np.outer(np.repeat([5, 5, 0.5, 0.5], 8) * np.tile([0, 2], 16), [0.6, 0.8])

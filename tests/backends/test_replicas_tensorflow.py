@@ -222,6 +222,14 @@ def test_clip_rows_finds_a_bad_row_on_either_replica(strategy, rows):
     dirty.assert_replicas_equal_one_device(strategy.scope, rows)
 
 
+@pytest.mark.slow
+def test_clip_rows_masks_and_mends_on_either_replica(strategy, capsys):
+    with strategy.scope():
+        result = dirty.fit_with_gaps()
+    assert "backward pass, the layer 'lambda" in capsys.readouterr().out
+    dirty.assert_gaps_as_on_one_device(*result)
+
+
 @pytest.mark.filterwarnings("ignore:.*That is so many")
 def test_if_one_replica_has_no_good_row_the_batch_changes_nothing(strategy, capsys):
     with strategy.scope():

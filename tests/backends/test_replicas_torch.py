@@ -117,7 +117,17 @@ def with_bad_rows(rank, mesh_shape=None):
         return values(model.weights), history
 
 
+def with_gaps(rank, mesh_shape=None):
+    distribution = keras.distribution.DataParallel(auto_shard_dataset=False)
+    ways = mesh_shape[0] if mesh_shape else 2
+    with (model_parallel(mesh_shape, "dense") if mesh_shape else distribution).scope():
+        return dirty.fit_with_gaps(slice(rank % ways, None, ways), dirty.BATCH // ways)
+
+
 JOBS = {
+    "gaps": with_gaps,
+    "gaps_split_variables": lambda rank: with_gaps(rank, (1, 2)),
+    "gaps_split_batch": lambda rank: with_gaps(rank, (2, 1)),
     "rows": with_bad_rows,
     "rows_split_variables": lambda rank: with_bad_rows(rank, (1, 2)),
     "rows_split_batch": lambda rank: with_bad_rows(rank, (2, 1)),
@@ -167,6 +177,14 @@ def test_clip_rows_weighs_the_good_rows_of_both_ranks_alike(job, tmp_path):
         assert history["rows_left_out"] == [4]
         assert_close(weights, values(reference.weights))
         assert_close([history[name] for name in expected], expected.values())
+
+
+@has_dtensor
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["gaps", "gaps_split_variables", "gaps_split_batch"])
+def test_clip_rows_masks_and_mends_on_both_ranks(job, tmp_path):
+    for result in on_two_ranks(job, tmp_path):
+        dirty.assert_gaps_as_on_one_device(*result)
 
 
 @pytest.mark.slow

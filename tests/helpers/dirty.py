@@ -108,3 +108,29 @@ def assert_replicas_equal_one_device(scope, rows=112):
     assert_close(history["val_mae"], [np.mean(abs(errors))])
     if rows % 2 == 0:
         assert_close(history["val_loss"], [np.mean(errors**2)])
+
+
+def fit_with_gaps(part=slice(None), batch=BATCH):
+    """All replicas lack as many targets. Only the last has a NaN gradient."""
+    x, y = table(128)
+    x[[31, 63]] = 0
+    y = spoiled(np.hstack([y, -y]), rows=np.arange(128) % 4 < 2)
+    keras.utils.set_random_seed(0)
+    size = keras.layers.Lambda(lambda x: keras.ops.sqrt(keras.ops.square(x)))
+    parts = (
+        keras.layers.Dense(4, use_bias=False, name="dense"),
+        size,
+        keras.layers.Dense(2, name="last"),
+    )
+    model = keras.Sequential([keras.Input((4,)), *parts])
+    model.compile(ClipSGD(0.05), "mse", metrics=["mae"])
+    history = fit_rows(model, x[part], y[part], batch)
+    return values(model.weights), history
+
+
+def assert_gaps_as_on_one_device(weights, history):
+    expected_weights, expected = fit_with_gaps()
+    assert history["targets_missing"] == [64]
+    assert history["gradients_mended"] == expected["gradients_mended"] != [0]
+    assert_close(weights, expected_weights)
+    assert_close(history["mae"], expected["mae"])

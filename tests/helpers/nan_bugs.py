@@ -191,3 +191,39 @@ def ctc_label_that_is_too_long():
     model = stack((5, 4), layers.Dense(4), loss=keras.losses.CTC())
     labels = np.tile([1, 2, 0, 0], (ROWS, 1))
     return model, STEPS, changed(labels, [40, 90], 3)
+
+
+@bug("`add_loss`", "'sampling' (Sampling)", "`exp`")
+def variance_that_overflows_in_an_added_loss():
+    class Sampling(layers.Layer):
+        def call(self, x):
+            self.add_loss(ops.mean(ops.exp(x) - x))
+            return x
+
+    return dense(Sampling(name="sampling")), 300 * X, Y
+
+
+@bug("loss 'poisson'", "and the predictions from -", "logarithm")
+def poisson_loss_on_a_linear_output():
+    return dense(loss="poisson"), X, abs(Y).round()
+
+
+@bug("backward pass", "a regularizer of the layer 'first'", "first/bias")
+def norm_as_the_regularizer_of_a_new_bias():
+    def norm(w):
+        return ops.sqrt(ops.sum(ops.square(w)))
+
+    return dense(layers.Dense(4, name="first", bias_regularizer=norm)), X, Y
+
+
+@bug("'logarithm' (Lambda)", "rounded to 0", "dtype='float32'")
+def epsilon_that_float16_rounds_to_zero():
+    keras.config.set_dtype_policy("mixed_float16")
+    front = layers.Lambda(lambda x: ops.log(ops.relu(x) + 1e-10), name="logarithm")
+    return dense(front), X, Y
+
+
+@bug("gets the label 3", "from 0 to 2")
+def classes_that_count_from_one():
+    loss = keras.losses.SparseCategoricalCrossentropy(True)
+    return dense(outputs=3, loss=loss), X, 1 + np.arange(ROWS) % 3

@@ -373,3 +373,36 @@ def regularized_float64_model_with_one_hot_labels():
     metrics = [keras.metrics.F1Score(), keras.metrics.TopKCategoricalAccuracy(2)]
     model = compiled(stack((4,), front, *parts), loss, metrics=metrics)
     return model, on(X, np.eye(3)[CLASSES])
+
+
+@program()
+def several_labels_with_metrics_of_every_kind():
+    kinds = keras.metrics
+    metrics = [
+        *("binary_accuracy", "cosine_similarity", kinds.R2Score(name="r2")),
+        kinds.AUC(name="auc", multi_label=True, num_labels=4),
+        kinds.Recall(name="recall", class_id=1),
+        keras.losses.Huber(name="huber"),
+    ]
+    weighted = ["mae", kinds.RootMeanSquaredError(name="rmse")]
+    options = {"metrics": metrics, "weighted_metrics": weighted}
+    model = net(outputs=4, activation="sigmoid", loss="bce", **options)
+    return model, on(X, np.float32(X > 0), sample_weight=abs(Y[:, 0]))
+
+
+@program()
+def loss_on_differences_between_time_steps():
+    def loss(y, p):
+        return ops.mean((y[:, 1:] - y[:, :-1] - p[:, 1:]) ** 2, -1)
+
+    model = stack((None, 4), layers.Dense(4))
+    return compiled(model, loss, metrics=[loss]), on(SEQUENCES, SEQUENCES)
+
+
+@program()
+def quantiles_of_one_target():
+    def loss(y, p):
+        levels = ops.array([0.1, 0.5, 0.9])
+        return ops.maximum(levels * (y - p), (levels - 1) * (y - p))
+
+    return net(outputs=3, loss=loss, metrics=["mae"]), on(X, Y)

@@ -49,7 +49,7 @@ def test_with_no_callback_every_nan_batch_is_counted_and_warned_of(kind):
     model = half_model(sgd(kind))
     with pytest.warns(RuntimeWarning, match="skipped (40|4 of its last 4) ") as caught:
         fit(model, (X, Y * np.nan))
-    assert "skipped 40 " in str(caught[-1].message)
+    assert any("skipped 40 " in str(warning.message) for warning in caught)
     assert skipped(model) == 40
 
 

@@ -20,7 +20,6 @@ building = nullcontext
 clip = jnp.clip
 concatenate = partial(jnp.concatenate, axis=-1)
 compute_if = branches.compute_if
-copy = jax.jit(jnp.copy)
 exp = jnp.exp
 expm1 = jnp.expm1
 fused_kernel = None
@@ -124,6 +123,14 @@ def read(variable: Variable, rows: Tensor | None = None) -> Tensor:
 
 
 read_copy = read
+
+
+def copy(x: Any) -> Any:
+    # Starting a copy on the device takes several times as long.
+    return np.array(x) if x.is_ready() else _copy(x)
+
+
+_copy = jax.jit(jnp.copy)
 
 
 def fetch(x: Tensor) -> np.ndarray:

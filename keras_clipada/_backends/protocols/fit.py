@@ -84,9 +84,9 @@ class ModelStep:
     def build(self, batch: Any) -> None:
         """Create the variables that an eager first step would create on its way."""
 
-    def summed(self, x: Tensor) -> Tensor:
-        """Return the sum of a float32 tensor over all replicas."""
-        return x
+    def summed(self, counts: Tensor, batch: Any) -> Tensor:
+        """Return float32 counts about a replica's batch, summed over all replicas."""
+        return counts
 
     def on_any_replica(self, conditions: Tensor) -> Tensor:
         """Say of each entry of a vector whether it holds on at least one replica."""

@@ -83,7 +83,7 @@ class Backend(Protocol):
         """Return the value, which later writes leave as it is."""
 
     def copy(self, x: Tensor, /) -> Tensor:
-        """Return a tensor that outlives a step, which may write to `x` or consume it."""
+        """Return a copy to `fetch` after the next step, without waiting for `x`."""
 
     def fetch(self, x: Tensor, /) -> np.ndarray:
         """Return `x` as an array, at less cost than Keras' `convert_to_numpy`."""

@@ -56,7 +56,7 @@ class RowBackend(Protocol):
         """Return a scope in which constants are worked out now, even during a trace."""
 
     def mapped(self, function: Callable[[Tensor], Tensor], x: Tensor, /) -> Tensor:
-        """Apply `function` to `x`, and to logits that a loss would take in its place."""
+        """Apply `function` to `x`, and to any logits that a loss takes instead."""
 
     def with_gradient_hook(
         self, hook: Callable[[Tensor], Tensor], x: Tensor, /

@@ -71,8 +71,8 @@ class _Step(fit.ModelStep):
             with suppress(RuntimeError, ValueError):
                 model_internals.build_for(self._model, batch)
 
-    def summed(self, x: Tensor) -> Tensor:
-        return _summed(x)
+    def summed(self, counts: Tensor, batch: Any) -> Tensor:
+        return _summed(counts)
 
     def on_any_replica(self, conditions: Tensor) -> Tensor:
         return _summed(tf.cast(conditions, "float32")) > 0

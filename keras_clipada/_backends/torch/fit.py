@@ -31,11 +31,9 @@ class _Step(fit.ModelStep):
             return super().run(batch)
 
     def inspect(self, examine: fit.Examine, batch: Any) -> tuple[Any, Tensor]:
-        # Under `ModelParallel`, each process sees all rows, as on JAX.
-        if any_sharded(keras.tree.flatten(batch)):
-            return examine(map_batch(gathered, batch))
-        finding, counts = examine(batch)
-        return finding, self.summed(counts)
+        is_split = any_sharded(keras.tree.flatten(batch))
+        finding, counts = examine(map_batch(gathered, batch) if is_split else batch)
+        return finding, self.summed(counts, batch)
 
     @torch.enable_grad()
     def run_if(
@@ -48,8 +46,10 @@ class _Step(fit.ModelStep):
                 rows = keras.tree.map_structure(_split_like, batch, rows)
             return self.run(rows)
 
-    def summed(self, x: Tensor) -> Tensor:
-        return _summed(x) if self._has_replicas() else x
+    def summed(self, counts: Any, batch: Any) -> Tensor:
+        # Under `ModelParallel`, each process sees all rows, as on JAX.
+        is_apart = self._has_replicas() and not any_sharded(keras.tree.flatten(batch))
+        return _summed(counts.clone()) if is_apart else counts
 
     def on_any_replica(self, conditions: Any) -> Tensor:
         return _summed(conditions.float()) > 0 if self._has_replicas() else conditions

@@ -11,6 +11,10 @@ from keras_clipada._keras import model_internals
 
 # The square of a larger number overflows float32.
 HUGE = 1e18
+SUSPECTS = (
+    "Look for a logarithm or a root of a number that is not positive, a division by 0, "
+    "`exp` of a large number, or a softmax in which all is masked. Bound its input."
+)
 _MOST_LISTED = 6
 
 
@@ -30,6 +34,18 @@ class Cause(NamedTuple):
     is_overflow: bool = False
 
 
+def told(
+    subject: str,
+    news: str,
+    remedy: str,
+    rows: np.ndarray | None = None,
+    is_overflow: bool = False,
+) -> Cause:
+    """Return a cause whose text starts with its subject."""
+    text = f"{subject[0].upper()}{subject[1:]} {news}. {remedy}"
+    return Cause(subject, text, rows, is_overflow)
+
+
 def as_array(x: Any) -> np.ndarray:
     """Return a tensor of any float or integer type as an array of float64."""
     return np.asarray(keras.ops.convert_to_numpy(x), float)
@@ -40,7 +56,7 @@ def is_readable(x: Any) -> bool:
 
 
 def by_row(flags: np.ndarray, count: int) -> np.ndarray | None:
-    """Flag each row that has a flag, or return None if the rows are not the first axis."""
+    """Flag each row that has a flag, or return None if there is no axis of rows."""
     has_rows = flags.ndim > 0 and len(flags) == count
     return np.asarray(flags.reshape(count, -1).any(axis=1)) if has_rows else None
 
@@ -93,7 +109,3 @@ def title(operation: keras.Operation) -> str:
 def loss_title(model: keras.Model, loss: keras.losses.Loss) -> str:
     name, output = model_internals.loss_name(model, loss)
     return f"the loss {name!r}" + f" of the output {output!r}" * bool(output)
-
-
-def sentence(words: str) -> str:
-    return f"{words[0].upper()}{words[1:]}."

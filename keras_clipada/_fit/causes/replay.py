@@ -11,9 +11,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_clipada._backends import ops, rows
+from keras_clipada._backends import ops
 from keras_clipada._backends.protocols.fit import Recorded
-from keras_clipada._fit.causes import cause, data, in_losses
+from keras_clipada._fit.causes import cause, in_data, in_losses
 from keras_clipada._fit.causes.backward import BackwardSearch
 from keras_clipada._fit.causes.cause import Cause
 from keras_clipada._fit.causes.forward import ForwardSearch
@@ -65,10 +65,10 @@ class Replay:
         """Spare the model's pass, if the data alone explains so many `bad_rows`."""
         with suppress(Exception):
             dense = [batches.as_tensors(batch)[0] for batch in given]
-            flags = list(map(data.rows_with_nonfinite, dense))
+            flags = list(map(in_data.rows_with_nonfinite, dense))
             if sum(map(np.sum, flags)) == bad_rows:
                 worst = int(np.argmax(list(map(np.sum, flags))))
-                return list(data.in_data(self._model, dense[worst], flags[worst]))
+                return list(in_data.in_columns(self._model, dense[worst], flags[worst]))
         return []
 
     def failing_share(self, batch: Any) -> float:
@@ -78,12 +78,10 @@ class Replay:
         return 0.0
 
     def _causes(self, batch: Any, training: bool, backward: bool) -> Iterator[Cause]:
-        """Yield a cause, put other rows in the place of those it explains, and go on."""
+        """Yield a cause, replace the rows that it explains, and look for the next."""
         batch, count = batches.as_tensors(batch)
         for _ in range(_MOST_CAUSES):
-            search = ForwardSearch(
-                self._model, keras.utils.unpack_x_y_sample_weight(batch)[0], count
-            )
+            search = ForwardSearch(self._model, batch, count)
             with search.watching():
                 response, failing = self._respond(batch, count, training)
             if not failing.any():
@@ -97,11 +95,11 @@ class Replay:
                 return
             donors = np.flatnonzero(~explained if failing.all() else ~failing)
             sources = np.where(explained, np.resize(donors, count), np.arange(count))
-            batch = batches.rearranged(batch, ops.cast(sources, "int32"))
+            batch = batches.rearranged(batch, keras.ops.array(sources, "int32"))
         else:
             return
         if backward and self._trains:
-            weights = ops.cast(np.ones(count), "float32")
+            weights = keras.ops.ones(count, "float32")
             weighing = Weighing(weights, 1.0, response.is_masked, self._probe.sums)
             slopes = BackwardSearch(self._model, weighing, training)
             last = in_losses.in_regularizers(self._model)
@@ -111,10 +109,8 @@ class Replay:
         self, batch: Any, count: int, training: bool
     ) -> tuple[Response, np.ndarray]:
         """Run the probe, and flag the rows that fail in it."""
-        has_nonfinite, none = (
-            batches.has_nonfinite(batch, count),
-            rows.positions(count) < 0,
-        )
+        has_nonfinite = batches.has_nonfinite(batch, count)
+        none = batches.in_any([], count)
         response = self._probe.respond(batch, count, none, has_nonfinite, training)
         faults = find_faults(response, has_nonfinite, none, False, ops.cast(0, "int32"))
         return response, cause.as_array(faults.is_sound) == 0
@@ -123,7 +119,7 @@ class Replay:
         self, batch: Any, search: ForwardSearch, response: Response, failing: np.ndarray
     ) -> list[Cause]:
         model = self._model
-        if found := list(data.in_data(model, batch, failing)):
+        if found := list(in_data.in_columns(model, batch, failing)):
             return found
         losses = (
             in_losses.in_loss(model, call, len(failing)) for call in response.loss_calls

@@ -80,32 +80,35 @@ class CauseWatch:
 
     def _follow(self, recorded: Recorded, rows: Counts, steps: StepCounts) -> None:
         """Look at one call, given the counts from before it."""
-        change = Counts(*map(int.__sub__, self._counts[0], rows))
-        news = (
-            change._asdict()
-            | StepCounts(*map(int.__sub__, self._counts[1], steps))._asdict()
+        now, steps_now = self._counts
+        if self._sound is None:
+            failing, total = now.failed - rows.failed, now.rows - rows.rows
+            self._sound = _Sound(recorded, failing / total) if failing < total else None
+        if now.failed == rows.failed and steps_now[1:] == steps[1:]:
+            return
+        before, after = (
+            rows._asdict() | steps._asdict(),
+            now._asdict() | steps_now._asdict(),
         )
-        if (
-            self._sound is None
-            and (failing := sum(news[k] for k in _IN_PROBE) + change.unjudged)
-            < change.rows
-        ):
-            self._sound = _Sound(recorded, failing / change.rows)
-        kinds = [k for k in _IN_PROBE + _IN_STEP if news[k] and k not in self.causes]
+        kinds = [
+            k
+            for k in _IN_PROBE + _IN_STEP
+            if after[k] > before[k] and k not in self.causes
+        ]
         if not kinds:
             return
         if recorded:
             self._failures.update(kinds)
-        is_due = [k for k in kinds if self._failures[k] + (not recorded) in _ATTEMPTS]
-        self._insists = bool(is_due) and not recorded
-        if recorded and is_due:
-            self._search(list(batches_of(recorded)), is_due, change)
+        due = [k for k in kinds if self._failures[k] + (not recorded) in _ATTEMPTS]
+        self._insists = bool(due) and not recorded
+        if recorded and due:
+            self._search(list(batches_of(recorded)), due, now.bad_data - rows.bad_data)
 
-    def _search(self, batches: list[Any], kinds: list[str], change: Counts) -> None:
+    def _search(self, batches: list[Any], kinds: list[str], bad_data: int) -> None:
         replay = Replay(self._synced_model(), is_screened=True, trains=self._trains)
         found = []
         if kinds == ["bad_data"]:
-            found = replay.causes_in_data(batches, change.bad_data)
+            found = replay.causes_in_data(batches, bad_data)
         # A failure in the probe alone is no failure of the run.
         if not found and not (kinds == ["unjudged"] and self._screen.is_rough):
             as_in_step = set(kinds).isdisjoint(_IN_PROBE)
@@ -126,7 +129,8 @@ class CauseWatch:
         if not self._sound.recorded:
             return found.rows is None or bool(found.rows.all())
         shares = list(map(replay.failing_share, batches_of(self._sound.recorded[:1])))
-        return bool(np.mean(shares) > self._sound.failing_share + 1e-6)
+        # Most of the rows that were sound must fail now.
+        return bool(np.mean(shares) > (1 + self._sound.failing_share) / 2)
 
 
 def _as_divergence(found: Cause) -> Cause:

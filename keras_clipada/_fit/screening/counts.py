@@ -26,9 +26,17 @@ class Counts(NamedTuple):
     targets_missing: Any = 0
 
     @property
+    def faulty(self) -> Any:
+        return self.bad_data + self.bad_label + self.bad_result + self.unexplained
+
+    @property
+    def failed(self) -> Any:
+        """The rows that were not finite in the probe, whether left out or not."""
+        return self.faulty + self.unjudged
+
+    @property
     def left_out(self) -> Any:
-        faulty = self.bad_data + self.bad_label + self.bad_result + self.unexplained
-        return faulty + self.wild + self.stranded
+        return self.faulty + self.wild + self.stranded
 
 
 class StepCounts(NamedTuple):

@@ -98,7 +98,7 @@ class KeptRows:
     def _masked_update(
         self, metric: Any, update: Any, batch: Any, is_missing: Tensor
     ) -> Callable[[], Any] | None:
-        """Return an update in which missing targets weigh 0, if the metric allows one."""
+        """Return an update in which missing targets weigh 0, if there is one."""
         y, p, weights = batch
         whole = missing.filled(y, is_missing)
         if function := model_internals.metric_function(metric):
@@ -118,7 +118,7 @@ class KeptRows:
             return partial(keras.metrics.Mean.update_state, metric, means, weights)
         if type(metric) not in _BY_ENTRY or len(y.shape) > len(p.shape):
             return None
-        present = batches.along_rows(~is_missing, p)
+        present = ~is_missing
         if (column := getattr(metric, "class_id", None)) is not None:
             present = present[..., column, None]
         return partial(update, whole, p, self._product(present, weights))

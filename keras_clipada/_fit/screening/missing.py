@@ -21,7 +21,7 @@ from keras_clipada._types import Tensor
 # From targets and predictions to terms.
 Function: TypeAlias = Callable[[Any, Any], Any]
 
-# Takes the place of a missing target. It is a class, a probability, and has a logarithm.
+# Stands in for a missing target. It is a class and a probability, and has a logarithm.
 _FILLER = 1.0
 # The made-up batch that tests a function has about this many entries.
 _TEST_ENTRIES = 2**14
@@ -75,7 +75,7 @@ def without_entries(function: Function, y: Any, p: Any, is_missing: Tensor) -> T
 
 
 def share_by_term(flags: Tensor, values: Tensor) -> Tensor:
-    """Return the share of each term's targets that is flagged, or 0 if that is unclear."""
+    """Return the share of each term's targets that is flagged, or 0 if unclear."""
     share = ops.cast(flags, "float32")
     rank = min(len(share.shape), len(values.shape))
     while rank > 1 and share.shape[rank - 1] == 1:
@@ -97,6 +97,7 @@ def _shaped_like(x: Tensor, other: Tensor) -> Tensor:
     """Return `x` if it has the shape of `other`, or else zeros of that shape."""
     if not _may_be_alike(x, other):
         return keras.ops.zeros_like(other, internals.dtype_of(x))
+    x = x[..., 0] if len(x.shape) > len(other.shape) else batches.along_rows(x, other)
     if None not in (*x.shape[1:], *other.shape[1:]):
         return rows.fitted(x, rows.count(other))
     flat = rows.fitted(ops.reshape(x, (-1,)), rows.count(ops.reshape(other, (-1,))))
@@ -104,13 +105,16 @@ def _shaped_like(x: Tensor, other: Tensor) -> Tensor:
 
 
 def _may_be_alike(x: Tensor, other: Any) -> bool:
-    """Say whether the shapes can be equal. A trace may not know all their sizes."""
-    return (
-        rows.is_tensor(other)
-        and len(x.shape) == len(other.shape)
-        and all(
-            a == b or None in (a, b) for a, b in zip(x.shape, other.shape, strict=True)
-        )
+    """Say whether the shapes can be equal, but for a last axis of length 1.
+
+    A trace may not know all their sizes.
+    """
+    if not rows.is_tensor(other):
+        return False
+    short, long = sorted([tuple(x.shape), tuple(other.shape)], key=len)
+    pairs = zip(short, long, strict=False)
+    return long[len(short) :] in [(), (1,)] and all(
+        a == b or None in (a, b) for a, b in pairs
     )
 
 
@@ -129,20 +133,20 @@ class Sums:
             self._known[id(owner)] = False
             # This is the user's code, on data that it was not written for.
             with suppress(Exception), rows.eagerly(), keras.StatelessScope():
-                self._known[id(owner)] = _adds_up(function, y.shape[1:])
+                self._known[id(owner)] = _adds_up(function, y, p)
 
     def has(self, owner: Any, y: Any, p: Any) -> bool:
         return self._known.get(id(owner), False) and _may_be_alike(y, p)
 
 
-def _adds_up(function: Function, row_shape: Any) -> bool:
+def _adds_up(function: Function, *examples: Tensor) -> bool:
     """Say whether the parts from two halves of made-up entries add up to the whole."""
-    sizes = [4 if size is None else size for size in row_shape]
-    count = np.clip(_TEST_ENTRIES // math.prod(sizes), 2, 64)
-    draws = np.random.default_rng(0).uniform(0.1, 0.9, (3, count, *sizes))
-    y, p, coins = map(keras.ops.convert_to_tensor, draws.astype("float32"))
-    halves = [
-        without_entries(function, y, p, x).values for x in (coins < 0.5, coins >= 0.5)
-    ]
-    first, second, whole = map(keras.ops.convert_to_numpy, [*halves, function(y, p)])
+    of_y, of_p = ([size or 4 for size in x.shape[1:]] for x in examples)
+    count = np.clip(_TEST_ENTRIES // math.prod(of_y), 2, 64)
+    rng = np.random.default_rng(0)
+    draws = [rng.uniform(0.1, 0.9, [count, *x]) for x in (of_y, of_p, of_y)]
+    y, p, coins = (keras.ops.convert_to_tensor(x.astype("float32")) for x in draws)
+    halves = (without_entries(function, y, p, x) for x in (coins < 0.5, coins >= 0.5))
+    parts = [half.values for half in halves]
+    first, second, whole = map(keras.ops.convert_to_numpy, [*parts, function(y, p)])
     return np.allclose(first + second, whole, rtol=1e-3, atol=1e-6)

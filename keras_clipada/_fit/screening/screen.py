@@ -99,7 +99,7 @@ class RowScreen(StepWrapper):
         logs = step.run_if(is_usable, batch, self._cleaned, *finding, total, is_clean)
         has_skipped = self._skips.stamp() != stamp if self._skips else False
         dropped = ops.read(self.mending.dropped)
-        dropped = step.summed(dropped + 0) if self._factor else dropped
+        dropped = step.summed(dropped, batch) if self._factor else dropped
         step.write(self._record, total, dropped, ops.cast(has_skipped, "float32"))
         return repaired_logs(self._model, logs, is_usable)
 

@@ -198,6 +198,19 @@ def test_time_steps_beside_a_mask(steps):
     assert_close(history["loss"], expected["loss"])
 
 
+def test_time_steps_of_a_target_that_lacks_the_last_axis():
+    x, y = X[..., None], changed(-X, (slice(None, None, 2), 1), np.nan)
+
+    def make():
+        return keras.Sequential([keras.Input((4, 1)), layers.Dense(1)])
+
+    model, reference = twice(make)
+    history = fit_rows(compiled(model, metrics=["mse"]), x, y)
+    expected = fit_plain(compiled(reference, by_hand(squares)), x, y[..., None])
+    assert_close(values(model.weights), values(reference.weights))
+    assert_close([history["loss"], history["mse"]], [expected["loss"]] * 2)
+
+
 def test_a_row_with_no_target_or_with_a_bad_feature_is_left_out_beside_the_gaps():
     y = changed(changed(WIDE, GAPS, np.nan), 5, np.nan)
     x, good = changed(X, 40, np.nan), np.setdiff1d(np.arange(len(X)), [5, 40])

@@ -21,7 +21,7 @@ def rows_with_nonfinite(batch: Any) -> np.ndarray:
     return np.any([x.reshape(len(x), -1).any(axis=1) for x in arrays], axis=0)
 
 
-def in_data(model: keras.Model, batch: Any, failing: np.ndarray) -> Iterator[Cause]:
+def in_columns(model: keras.Model, batch: Any, failing: np.ndarray) -> Iterator[Cause]:
     """Name the columns that are not finite, unless they are so in a sound row too."""
     for noun, subject, x in _parts(model, batch):
         is_bad = ~(abs(x) < cause.HUGE)
@@ -32,13 +32,10 @@ def in_data(model: keras.Model, batch: Any, failing: np.ndarray) -> Iterator[Cau
             flags = table.any(axis=1)
             what = cause.what_is_in(x[flags][is_bad[flags]])
             columns = cause.in_columns(table) * (table.shape[1] > 1)
-            news = cause.sentence(
-                f"{subject} has {what}{columns}, {cause.in_rows(flags)}"
-            )
             is_throughout = len(x) > 1 and bool(is_bad.all(axis=0).any())
-            yield Cause(
-                subject, f"{news} {_remedy(model, noun, what, is_throughout)}", flags
-            )
+            remedy = _remedy(model, noun, what, is_throughout)
+            news = f"has {what}{columns}, {cause.in_rows(flags)}"
+            yield cause.told(subject, news, remedy, flags)
 
 
 def _parts(model: keras.Model, batch: Any) -> Iterator[tuple[str, str, np.ndarray]]:
