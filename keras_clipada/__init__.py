@@ -10,6 +10,7 @@ from keras_clipada.diagnostics.monitor import ClipMonitor
 from keras_clipada.diagnostics.noise import gradient_noise
 from keras_clipada.diagnostics.outliers import gradient_outliers
 from keras_clipada.diagnostics.tails import tail_metrics
+from keras_clipada.layers import RobustNormalization
 from keras_clipada.metrics import MatthewsCorrelation
 from keras_clipada.optimizers.adagrad import (
     AdaGrad,
@@ -57,6 +58,7 @@ __all__ = [
     "RAdaGradD",
     "RAdamD",
     "RelativeClipLevel",
+    "RobustNormalization",
     "WarmupLinearDecay",
     "gradient_noise",
     "gradient_outliers",

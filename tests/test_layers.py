@@ -7,7 +7,7 @@ import keras_clipada
 
 LAYERS = [
     *("experiments", "diagnostics", "optimizers", "_fit", "_step"),
-    *("_saving", "_clipping", "_backends", "_keras"),
+    *("_saving", "_clipping", "_columns", "_backends", "_keras"),
 ]
 
 

@@ -29,7 +29,7 @@ import pandas as pd
 from benchmarks.networks.data import Rows
 from benchmarks.rows import data, report
 from benchmarks.rows.data import TASKS, Task
-from keras_clipada import ClipAdam, ClipRows
+from keras_clipada import ClipAdam, ClipRows, RobustNormalization
 
 BATCH_SIZES = (32, 512, 2048)
 NORMALIZES = (False, True)
@@ -43,9 +43,12 @@ FEWEST_STEPS, MOST_STEPS, STEPS_A_CALL = 60, 1500, 20
 
 
 class Method(NamedTuple):
+    """`scaling` is "clean", or for tables one that is fitted on the dirty rows."""
+
     is_ours: bool = False
     clips_rows: bool = False
     is_careful: bool = False
+    scaling: str = "clean"
 
 
 METHODS = {
@@ -53,15 +56,18 @@ METHODS = {
     report.REFERENCE: Method(is_ours=True),
     report.LEVEL_ONE: Method(),
     report.CAREFUL: Method(is_careful=True),
+    report.DIRTY_SCALING: Method(is_ours=True, clips_rows=True, scaling="dirty"),
+    report.LAYER: Method(is_ours=True, scaling="layer"),
+    report.LAYER_AND_ROWS: Method(is_ours=True, clips_rows=True, scaling="layer"),
 }
 
 
-def network(task: Task, normalizes: bool) -> keras.Model:
+def network(task: Task, normalizes: bool, has_layer: bool) -> keras.Model:
     layers, x = keras.layers, task.load().train.x
     front = {
         "image": [layers.Conv2D(8, 3, strides=2)],
         "tokens": [layers.Embedding(300, 16, mask_zero=True), layers.GlobalAvgPool1D()],
-    }.get(task.form, [layers.Dense(32)])
+    }.get(task.form, [*[RobustNormalization()] * has_layer, layers.Dense(32)])
 
     def bend() -> list[keras.Layer]:
         return [*[layers.BatchNormalization(momentum=0.9)] * normalizes, layers.ReLU()]
@@ -106,7 +112,7 @@ class Trainer:
         self.seeds = range(EVENT_SEEDS if task.form == "events" else SEEDS)
         for seed in self.seeds:
             keras.utils.set_random_seed(seed)
-            self._model = model = network(task, normalizes)
+            self._model = model = network(task, normalizes, method.scaling == "layer")
             self._starts.append(model.get_weights())
         optimizer = (
             ClipAdam(rate, clip_level="auto")
@@ -123,17 +129,23 @@ class Trainer:
 
     def run(self, rows: Rows, seed: int) -> dict[str, float]:
         task, model = self._task, self._model
-        rows, test = (
-            r._replace(x=data.scaled(task, r.x)) for r in (rows, task.load().test)
-        )
+        model.set_weights(self._starts[seed])
+        model.optimizer.set_weights(self._fresh)
+        test = task.load().test
+        if self._method.scaling == "layer":
+            with contextlib.redirect_stdout(io.StringIO()):
+                model.layers[0].adapt(rows.x)
+        else:
+            fitted_on = rows if self._method.scaling == "dirty" else task.load().train
+            rows, test = (
+                r._replace(x=data.scaled(task, r.x, fitted_on.x)) for r in (rows, test)
+            )
         if self._method.is_careful:
             rows, test = cleaned_by_hand(task, rows), cleaned_by_hand(task, test)
         rng, count = np.random.default_rng(seed), self._steps * self._batch
         passes = [rng.permutation(len(rows.y)) for _ in range(count // len(rows.y) + 1)]
         rows = rows.take(np.concatenate(passes)[:count])
 
-        model.set_weights(self._starts[seed])
-        model.optimizer.set_weights(self._fresh)
         callbacks = [ClipRows()] if self._method.clips_rows else []
         with (
             warnings.catch_warnings(action="ignore"),
@@ -192,13 +204,18 @@ def main() -> None:
     cases = itertools.product(options.tasks, BATCH_SIZES, NORMALIZES, options.methods)
     # Where no row is dirty, the only peer is the same optimizer without the callback.
     cases = [c for c in cases if TASKS[c[0]].kinds or METHODS[c[-1]].is_ours]
+    cases = [c for c in cases if TASKS[c[0]].form == "table" or c[-1] not in report.RAW]
     paths = in_parallel(partial(measure, options.out), cases)
     tables = [
         pd.read_csv(p, keep_default_na=False, na_values=[""], dtype={"kind": str})
         for p in paths
     ]
     results = pd.concat(tables)
-    print(report.tables(results))
+    if (is_raw := results.method.isin(report.RAW)).any():
+        print(report.on_raw_rows(results), end="\n\n")
+    results = results[~is_raw]
+    if report.OURS in options.methods:
+        print(report.tables(results))
     if options.plot:
         report.plot(results, options.plot)
 

@@ -9,6 +9,12 @@ from benchmarks.rows.data import KINDS, TASKS
 
 OURS, REFERENCE = "ClipRows", "auto"
 LEVEL_ONE, CAREFUL = "level 1", "level 1, cleaned"
+# These fit their scaling on the dirty rows.
+RAW = DIRTY_SCALING, LAYER, LAYER_AND_ROWS = (
+    "dirty scaling, ClipRows",
+    "layer",
+    "layer, ClipRows",
+)
 _SETTING = ["task", "batch", "normalizes"]
 _CELL = [*_SETTING, "kind", "share"]
 _LIMITS = {"clean": 1.01} | dict.fromkeys(KINDS, 1.03)
@@ -22,7 +28,7 @@ def cells(results: pd.DataFrame) -> pd.DataFrame:
     results = results.assign(loss=results.loss.fillna(np.inf))
     losses = results.groupby([*_CELL, "method"]).loss.agg(["mean", "sem"]).reset_index()
     losses["against"] = np.where(
-        losses.method.isin([OURS, REFERENCE]), REFERENCE, LEVEL_ONE
+        losses.method.isin([OURS, REFERENCE, *RAW]), REFERENCE, LEVEL_ONE
     )
     clean = losses[losses.kind == "clean"].drop(columns=["kind", "share", "against"])
     both = losses.merge(
@@ -84,6 +90,19 @@ def tables(results: pd.DataFrame) -> str:
         for title, table in parts.items()
         if len(table)
     )
+
+
+def on_raw_rows(results: pd.DataFrame) -> str:
+    found = cells(results)
+    found = found[found.method.isin(RAW)]
+    passes = [found.pivot_table("passes", by, "method") for by in ("task", "kind")]
+    whole = (
+        found[found.kind != "clean"].groupby("method").passes.mean().rename("all dirty")
+    )
+    ratios = found.pivot_table("ratio", "kind", "method", ["median", "max"])
+    tables = pd.concat([*passes, whole.to_frame().T]), ratios
+    text = "\n\n".join(x.to_string(float_format="{:.3g}".format) for x in tables)
+    return f"With the scaling fitted on the dirty rows: passes, and ratios\n{text}"
 
 
 def _on_large_rows(clean: pd.DataFrame) -> pd.DataFrame:

@@ -1,0 +1,1 @@
+"""What `RobustNormalization.adapt` learns about columns, with NumPy alone."""
