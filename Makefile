@@ -76,6 +76,10 @@ test-tensorflow: .venv/has-dev $(TENSORFLOW_TESTS)
 test-tensorflow-%: .venv/has-dev
 	$(TENSORFLOW) tests/$*
 
+# These compile the most, so each file has a process.
+test-tensorflow-fit: .venv/has-dev
+	for file in $$(find tests/fit -name 'test_*.py'); do $(TENSORFLOW) $$file || exit; done
+
 $(GLUE_TESTS): test-glue-%: .venv/keras-$(HUB_KERAS)
 	KERAS_BACKEND=$* $(call WITH_KERAS,$(HUB_KERAS)) \
 		$(PYTEST) -m "not tutorial $(ONLY)" tests/experiments/glue/test_*.py

@@ -28,6 +28,9 @@ class SkipWatch(model_link.OptimizerCallback):
         self._is_done = True
 
     def on_train_begin(self, logs: Any = None) -> None:
+        # A loop of the user's may keep the optimizer's state to itself.
+        if not getattr(self._model, "train_function", None):
+            return
         self._closing.are_rows_screened = self.are_rows_screened
         self._counts = self._fetch()
         self._gap = self._batches_to_look = _FIRST_GAP

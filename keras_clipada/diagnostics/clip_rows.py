@@ -85,20 +85,20 @@ class ClipRows(model_link.LinkedCallback):
         self._unwatched: set[Phase] = set()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._is_fitting = True
-        self._screen("train").forget()
+        self._is_fitting, self._watches = True, {}
+        self._screen("train").ledger.forget()
         if cause := in_weights(model_internals.layers(self.model)):
             self._has_told.add(cause.subject)
             self._warn_once("model", messages.before_training(cause))
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._screen("train").reset_counts()
+        self._screen("train").ledger.reset_counts()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._screen_next_batch("train")
 
     def on_test_begin(self, logs: Any = None) -> None:
-        self._screen("test").forget()
+        self._screen("test").ledger.forget()
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._screen_next_batch("test")
@@ -131,6 +131,7 @@ class ClipRows(model_link.LinkedCallback):
 
     def on_train_end(self, logs: Any = None) -> None:
         self._summarize("train", "test")
+        self._watches = {}  # They hold a batch.
 
     def _screen(self, phase: Phase) -> RowScreen:
         model, factor = self._screened, self.factor if phase == "train" else None
@@ -143,10 +144,8 @@ class ClipRows(model_link.LinkedCallback):
 
     def _watch(self, phase: Phase) -> CauseWatch:
         if phase not in self._watches:
-            screen, trains = self._screen(phase), phase == "train"
-            self._watches[phase] = CauseWatch(
-                screen, trains, lambda: self.model, self._tell
-            )
+            trains = phase == "train"
+            self._watches[phase] = CauseWatch(trains, lambda: self.model, self._tell)
         return self._watches[phase]
 
     def _screen_next_batch(self, phase: Phase) -> None:
@@ -163,7 +162,7 @@ class ClipRows(model_link.LinkedCallback):
             dispatcher.wrap_next_call(screen=screen)
         except model_link.OwnFunctionError:
             return self._stand_aside(phase, messages.own_function(phase))
-        self._watch(phase).before_call(dispatcher)
+        self._watch(phase).before_call(dispatcher, screen)
 
     def _stand_aside(self, phase: Phase, subject: str) -> None:
         self._unwatched.add(phase)
@@ -188,9 +187,8 @@ class ClipRows(model_link.LinkedCallback):
 
     def _blame_model(self, phase: Phase, counts: Counts, loss: Any) -> Counts:
         """Warn if the model is at fault, and then take that off the rows' counts."""
-        has_failed = (counts.bad_result or counts.unjudged) and not np.isfinite(
-            loss
-        ).all()
+        is_finite = np.isfinite(loss).all()
+        has_failed = (counts.bad_result or counts.unjudged) and not is_finite
         in_variable = in_weights(model_internals.layers(self.model))
         if not (has_failed or in_variable):
             if counts.unjudged:
@@ -201,7 +199,7 @@ class ClipRows(model_link.LinkedCallback):
         return counts._replace(bad_data=0, bad_result=0)
 
     def _count_mended(self, steps: StepCounts) -> int:
-        mended = self._screen("train").fetch_mended() if steps.mended else 0
+        mended = self._screen("train").ledger.fetch_mended() if steps.mended else 0
         self._mended += mended
         if warning := messages.too_many_emptied(steps, self._watch("train").causes):
             self._warn_once("emptied", warning)
@@ -233,11 +231,6 @@ class ClipRows(model_link.LinkedCallback):
         for phase in phases:
             counts = self._totals[phase]
             mended = self._mended if phase == "train" else 0
-            has_news = counts.left_out or counts.clipped or counts.spared
-            if (
-                has_news
-                or counts.targets_missing
-                or mended
-                or (counts.rows and is_verbose)
-            ):
+            touched = counts.left_out + counts.clipped + counts.targets_missing
+            if touched or counts.spared or mended or (counts.rows and is_verbose):
                 print(messages.summary(phase, counts, mended))

@@ -16,7 +16,8 @@ from keras_clipada._fit.causes.cause import Cause
 from keras_clipada._fit.causes.replay import Replay, batches_of
 from keras_clipada._fit.dispatcher import StepDispatcher
 from keras_clipada._fit.screening.counts import Counts, StepCounts
-from keras_clipada._fit.screening.screen import RowScreen, decoded
+from keras_clipada._fit.screening.ledger import decoded
+from keras_clipada._fit.screening.screen import RowScreen
 from keras_clipada._types import Tensor
 
 _IN_PROBE = ("bad_data", "bad_label", "bad_result", "unexplained")
@@ -44,12 +45,11 @@ class CauseWatch:
 
     def __init__(
         self,
-        screen: RowScreen,
         trains: bool,
         synced_model: Callable[[], keras.Model],
         tell: Callable[[Cause], None],
     ) -> None:
-        self._screen, self._trains = screen, trains
+        self._trains = trains
         self._synced_model, self._tell = synced_model, tell
         self.causes: dict[str, list[Cause]] = {}
         self._failures = Counter[str]()
@@ -59,8 +59,9 @@ class CauseWatch:
         self._unread = deque[tuple[Recorded, Tensor]]()
         self._counts = Counts(), StepCounts()
 
-    def before_call(self, dispatcher: StepDispatcher) -> None:
+    def before_call(self, dispatcher: StepDispatcher, screen: RowScreen) -> None:
         self._read(leave=1)
+        self._screen = screen
         self._recorded = dispatcher.record_next_call(self._insists)
 
     def end_pass(self) -> tuple[Counts, StepCounts]:
@@ -71,7 +72,7 @@ class CauseWatch:
 
     def _read(self, leave: int) -> None:
         if self._recorded is not None:
-            self._unread.append((self._recorded, self._screen.reading()))
+            self._unread.append((self._recorded, self._screen.ledger.reading()))
             self._recorded = None
         while len(self._unread) > leave:
             recorded, reading = self._unread.popleft()

@@ -13,7 +13,8 @@ from typing import Any
 import keras
 
 from keras_clipada._backends import ops, rows
-from keras_clipada._fit.screening import batches, metrics, missing
+from keras_clipada._fit.screening import batches, missing
+from keras_clipada._fit.screening.masked_metrics import MaskedMetrics
 from keras_clipada._keras import internals, model_calls, model_internals, patching
 from keras_clipada._types import Operand, Tensor
 
@@ -40,7 +41,7 @@ class Weighing:
     ) -> None:
         self._weights, self._share = weights, share
         self._is_masked, self._sums = is_masked, sums
-        self._metrics = metrics.KeptRows(weights > 0, sums)
+        self._metrics = MaskedMetrics(weights > 0, sums)
         self.is_used = False
 
     @contextmanager
@@ -69,7 +70,8 @@ class Weighing:
         self.is_used = True
         is_missing, is_masked = None, self._is_masked.get(id(loss))
         if is_masked is not None and (found := missing.missing_in(y)) is not None:
-            is_missing = self._metrics.is_missing[id(y)] = found & is_masked
+            is_missing = found & is_masked
+            self._metrics.mask(y, is_missing)
 
         def call(y: Any, predictions: Any, *args: Any, **kwargs: Any) -> Any:
             def function(y: Any, predictions: Any) -> Any:

@@ -37,7 +37,7 @@ class Mending:
             "zeros",
             (2,),
             "float32",
-            False,
+            trainable=False,
             aggregation="sum",
             synchronization="on_read",
             name="dropped",
@@ -75,16 +75,12 @@ class Mending:
         outer = self._model.optimizer
         if not isinstance(outer, keras.optimizers.LossScaleOptimizer):
             return ops.cast(True, "bool")
-        scale = (
-            ops.read(outer.dynamic_scale)
-            if outer.built
-            else ops.cast(float(outer.initial_scale), "float32")
-        )
+        first = ops.cast(float(outer.initial_scale), "float32")
+        scale = ops.read(outer.dynamic_scale) if outer.built else first
         # Our optimizers stop lowering a scale at which their gradient is small.
-        ours = model_link.loss_scale(self._model)
-        return (
-            (scale <= _LOW_SCALE) | ours.is_low(scale) if ours else scale <= _LOW_SCALE
-        )
+        if ours := model_link.loss_scale(self._model):
+            return (scale <= _LOW_SCALE) | ours.is_low(scale)
+        return scale <= _LOW_SCALE
 
 
 class _BackwardPass:
@@ -126,17 +122,14 @@ class _BackwardPass:
         if self._is_half and not is_from_loss:
             # An infinity is an overflow, and so is any NaN that comes of it.
             self._may_drop = self._may_drop & ~ops.any(abs(gradient) == float("inf"))
-        is_dropped = ~ops.isfinite(gradient) & (
-            self._is_wanted if is_from_loss else self._may_drop
-        )
+        may_drop = self._is_wanted if is_from_loss else self._may_drop
+        is_dropped = ~ops.isfinite(gradient) & may_drop
         count = ops.sum(ops.cast(is_dropped, "int32"))
         is_emptied = (count > 0) & (count == keras.ops.size(gradient))
-        self.dropped.append(
-            ops.stack([ops.cast(x, "float32") for x in (count, is_emptied)])
-        )
-        return ops.where(
-            is_dropped, ops.cast(0.0, internals.dtype_of(gradient)), gradient
-        )
+        counts = [ops.cast(x, "float32") for x in (count, is_emptied)]
+        self.dropped.append(ops.stack(counts))
+        zero = ops.cast(0.0, internals.dtype_of(gradient))
+        return ops.where(is_dropped, zero, gradient)
 
 
 def _places(model: keras.Model) -> list[keras.Layer]:
