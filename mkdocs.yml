@@ -19,6 +19,7 @@ nav:
       - rate-cap.md
       - options.md
       - wrapping.md
+      - robust-normalization.md
       - clip-rows.md
       - diagnostics.md
       - own-loop.md
@@ -29,6 +30,7 @@ nav:
       - api.md
       - command-line.md
   - Benchmarks:
+      - benchmarks/gaps.md
       - benchmarks/dirty-rows.md
       - benchmarks/outliers.md
       - benchmarks/albert.md

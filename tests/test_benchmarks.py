@@ -177,6 +177,37 @@ def test_the_benchmark_of_dirty_rows(run, tmp_path):
 
 
 @on_jax
+@pytest.mark.slow
+def test_the_benchmarks_of_raw_rows(run, tmp_path):
+    packaged, rng = load("networks.data"), np.random.default_rng(0)
+    x = rng.normal(size=(2, 200, 2)).astype("float32")
+    split = packaged.Split(*(packaged.Rows(a, a[:, :1].copy()) for a in x))
+    tasks = load("rows.data").TASKS
+    tiny = tasks["flights"]._replace(load=lambda: split, epochs=0)
+    with mock.patch.dict(tasks, {"tiny": tiny}, clear=True):
+        text = run(
+            "rows.dirty",
+            *("--out", tmp_path, "--methods", "auto", "layer"),
+            BATCH_SIZES=[64],
+            NORMALIZES=[False],
+            SHARES=[0.01],
+            SEEDS=2,
+            in_parallel=map,
+        )
+    assert re.search(r"fitted on the dirty rows.*\n.*layer\n(.*\n)*clean +1\n", text)
+
+    x[:, ::5, 1] = np.nan
+    gappy = load("rows.gappy_data")
+    tasks = {"tiny": gappy.Task(lambda: split, False, False)}
+    with mock.patch.dict(gappy.TASKS, tasks):
+        text = run(
+            "rows.gaps", "--out", tmp_path, TASKS=tasks, SEEDS=2, in_parallel=map
+        )
+    assert re.search(rf"standard error\n(.*\n){{3}}tiny( +{NUMBER}){{6}}\n", text)
+    assert re.search(r"NaN predictions\n(.*\n)*raw +0\n", text)
+
+
+@on_jax
 def test_the_networks_benchmark(run, tmp_path):
     compare = load("networks.compare")
     name, make = next(iter(compare.HAZARDS.items()))

@@ -65,7 +65,11 @@ def test_on_normal_columns_it_is_keras_normalization():
     )
 
 
-@pytest.mark.parametrize("wild", [np.nan, -np.inf, 1e30, -3e7])
+@pytest.mark.parametrize(
+    "wild",
+    [np.nan, -np.inf, 1e30, CENTRES - 20 * SPREADS, 1000 * X[::50]],
+    ids=["NaN", "infinite", "huge", "20 deviations", "wrong units"],
+)
 def test_a_few_wild_values_do_not_move_it(wild):
     moved = through(adapted(changed(X, slice(0, None, 50), wild)), X)
     np.testing.assert_allclose(moved, through(adapted(X), X), atol=0.06)
@@ -185,6 +189,17 @@ def test_it_keeps_float32_under_mixed_precision(dtype):
     layer = adapted(X, dtype=dtype)
     assert_close([through(keras.Sequential([keras.Input((3,)), layer]), X)], [expected])
     assert np.isfinite(model_with(layer).predict(X, len(X), verbose=0)).all()
+
+
+def test_a_subclassed_model_can_pass_it_float32_too():
+    class Net(keras.Model):
+        def call(self, x):
+            return layer(x)
+
+    layer = adapted(X)
+    expected = through(layer, X)
+    keras.config.set_dtype_policy("mixed_float16")
+    assert_close([Net(autocast=False).predict(X, len(X), verbose=0)], [expected])
 
 
 def test_a_clean_table_trains_alike_with_clip_rows():

@@ -204,7 +204,9 @@ def main() -> None:
     cases = itertools.product(options.tasks, BATCH_SIZES, NORMALIZES, options.methods)
     # Where no row is dirty, the only peer is the same optimizer without the callback.
     cases = [c for c in cases if TASKS[c[0]].kinds or METHODS[c[-1]].is_ours]
-    cases = [c for c in cases if TASKS[c[0]].form == "table" or c[-1] not in report.RAW]
+    # Only tables are scaled. `BatchNormalization` would hide some of a bad scale.
+    raw = [c for c in cases if TASKS[c[0]].form == "table" and not c[2]]
+    cases = [c for c in cases if c in raw or c[-1] not in report.RAW]
     paths = in_parallel(partial(measure, options.out), cases)
     tables = [
         pd.read_csv(p, keep_default_na=False, na_values=[""], dtype={"kind": str})

@@ -12,10 +12,12 @@ import numpy as np
 
 from keras_clipada._columns.sample import TableSample
 
-# Each step of the walk halves the number of values further out. The distance from the
-# centre may grow by this factor in a step, which allows a Pareto tail of index 1/2.
-_JUMP = 4.0
-# The usual range has the values up to this many times as far out as the last step.
+# A jump is this factor in the distance from the centre, from one value to the next.
+_GAP = 4.0
+# Or it is this factor, while the number of values further out halves. That finds values
+# in the wrong units, of which the smallest can fill the gap.
+_STEEP = 10.0
+# The usual range has the values up to this many times as far out as the walk came.
 _MARGIN = 2.0
 # On either side, the usual range has at least so many spreads.
 _LEAST_REACH = 3.0
@@ -52,7 +54,7 @@ def scales_of(sample: TableSample, placeholders: np.ndarray) -> Scales:
     farthest = np.fmax.reduce(abs(extremes - centre))
     offsets = table - centre
     distances = np.where(offsets == 0, np.nan, abs(offsets))
-    offsets[distances > _MARGIN * _last_step(distances)] = np.nan
+    offsets[distances > _MARGIN * _before_jump(distances)] = np.nan
 
     counts = np.maximum((~np.isnan(offsets)).sum(axis=0), 1)
     deviation = np.sqrt(np.nansum(offsets**2, axis=0) / counts)
@@ -63,13 +65,16 @@ def scales_of(sample: TableSample, placeholders: np.ndarray) -> Scales:
     return Scales(centre, spread, *(np.fmax(x, _LEAST_REACH) for x in reaches))
 
 
-def _last_step(distances: np.ndarray) -> np.ndarray:
+def _before_jump(distances: np.ndarray) -> np.ndarray:
     """Walk outwards from the upper quartile, and return the distance before a jump."""
     ordered, counts = np.sort(distances, axis=0), (~np.isnan(distances)).sum(axis=0)
     further = counts // 2 ** np.arange(2, len(ordered).bit_length() + 2)[:, None]
     steps = np.take_along_axis(ordered, np.maximum(counts - 1 - further, 0), axis=0)
-    taken = np.cumprod(steps[1:] <= _JUMP * steps[:-1], axis=0).sum(axis=0)
-    return np.take_along_axis(steps, taken[None], axis=0)[0]
+    taken = np.cumprod(steps[1:] <= _STEEP * steps[:-1], axis=0).sum(axis=0)
+    before_steep = np.take_along_axis(steps, taken[None], axis=0)[0]
+    is_gap = (ordered[1:] > _GAP * ordered[:-1]) & (ordered[:-1] >= steps[0])
+    before_gap = np.min(ordered[:-1], axis=0, where=is_gap, initial=np.inf)
+    return np.minimum(before_steep, before_gap)
 
 
 def _is_placeholder(table: np.ndarray, extremes: np.ndarray) -> np.ndarray:

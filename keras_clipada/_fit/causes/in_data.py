@@ -81,4 +81,4 @@ def _remedy(model: keras.Model, noun: str, what: str, is_throughout: bool) -> st
             "A constant column becomes NaN when it is divided by its deviation of 0. "
             "Drop such a column, or leave it unscaled."
         )
-    return "Fill in those values."
+    return "Fill in those values, or start the model with `RobustNormalization`."

@@ -11,7 +11,10 @@ from keras_clipada._fit.causes.cause import Cause
 from keras_clipada._keras import internals, model_internals
 
 _NORMALIZING = keras.layers.Normalization, keras.layers.BatchNormalization
-_ADAPT_AGAIN = "One such cell in the data of `adapt` does that. Fill it in first."
+_ADAPT_AGAIN = (
+    "One such cell in the data of `adapt` does that. Fill it in first, or use "
+    "`RobustNormalization`."
+)
 _START_AGAIN = "Check its initializer and any loaded weights, or make the model anew."
 
 
