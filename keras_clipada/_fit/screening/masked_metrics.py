@@ -73,10 +73,9 @@ class MaskedMetrics:
         if id(y) not in self._masked:
             return for_rows(is_kept, batch)()
         _, is_missing = self._masked[id(y)]
-        if masked := self._masked_update(metric, update, batch, is_missing):
-            # Some metrics treat masks differently once they get weights.
-            plain = for_rows(is_kept, batch)
-            return _either(metric, ops.any(is_missing), masked, plain)
+        plain = for_rows(is_kept, batch)
+        if masked := self._masked_update(metric, update, batch, is_missing, plain):
+            return masked()
         # Any other gets only the rows in which this output has all its targets.
         has_gap = rows.fitted(batches.any_in_row(is_missing), rows.count(is_kept))
         is_whole = is_kept & ~has_gap
@@ -84,7 +83,7 @@ class MaskedMetrics:
         _either(metric, ops.any(is_whole), for_rows(is_whole, whole), lambda: None)
 
     def _masked_update(
-        self, metric: Any, update: Any, batch: Any, is_missing: Tensor
+        self, metric: Any, update: Any, batch: Any, is_missing: Tensor, plain: Any
     ) -> Callable[[], Any] | None:
         """Return an update in which missing targets weigh 0, if there is one."""
         y, p, weights = batch
@@ -98,12 +97,16 @@ class MaskedMetrics:
                 values, present = missing.without_entries(function, y, p, is_missing)
             else:
                 values, present = missing.without_terms(values, is_missing)
-            masks = map(model_calls.mask_of, (p, values))
+            masks = list(filter(rows.is_tensor, map(model_calls.mask_of, (p, values))))
             means = ops.cast(values, "float32") / ops.where(present > 0, present, 1.0)
             means, weights = batches.aligned(
                 [means, self._product(present, weights, *masks)]
             )
-            return partial(keras.metrics.Mean.update_state, metric, means, weights)
+            masked = partial(keras.metrics.Mean.update_state, metric, means, weights)
+            # Keras ignores some masks in a metric that gets no weights.
+            if masks:
+                return partial(_either, metric, ops.any(is_missing), masked, plain)
+            return masked
         if type(metric) not in _BY_ENTRY or len(y.shape) > len(p.shape):
             return None
         present = ~is_missing
