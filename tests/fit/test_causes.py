@@ -81,6 +81,13 @@ def test_a_column_whose_nan_the_model_handles_gets_no_blame(told):
     assert "has NaN in column 3, in 1 of" in told(dense(front), x, Y)[-1]
 
 
+def test_nor_does_one_whose_rows_all_lack_their_target(told):
+    front = layers.Lambda(ops.nan_to_num)
+    text = told(dense(front), changed(X, 4, np.nan), changed(Y, 4, np.nan))[-1]
+    assert "The target has NaN" in text
+    assert "The input" not in text
+
+
 def test_the_infinities_of_a_mask_get_no_blame(told):
     x = keras.Input((4,))
     masked = layers.Lambda(lambda x: ops.where(x > 2.5, -np.inf, x), name="mask")(x)

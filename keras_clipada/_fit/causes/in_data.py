@@ -17,17 +17,24 @@ _AUTOMATIC_NAMES = ("input_layer", "keras_tensor")
 
 
 def rows_with_nonfinite(batch: Any) -> np.ndarray:
+    """Flag the rows that are not finite, in a table with a line for each array."""
     arrays = [~np.isfinite(cause.as_array(x)) for x in batches.numbers(batch, "float")]
-    return np.any([x.reshape(len(x), -1).any(axis=1) for x in arrays], axis=0)
+    return np.array([x.reshape(len(x), -1).any(axis=1) for x in arrays])
 
 
-def in_columns(model: keras.Model, batch: Any, failing: np.ndarray) -> Iterator[Cause]:
-    """Name the columns that are not finite, unless they are so in a sound row too."""
+def in_columns(
+    model: keras.Model, batch: Any, failing: np.ndarray, failing_in_model: np.ndarray
+) -> Iterator[Cause]:
+    """Name the columns that are not finite, unless they are so in a sound row too.
+
+    An input gets no blame for a row that fails only in the loss.
+    """
     for noun, subject, x in _parts(model, batch):
+        is_sound = ~(failing_in_model if noun == "input" else failing)
         is_bad = ~(abs(x) < cause.HUGE)
         width = x.shape[-1] if x.ndim > 1 else 1
         table = is_bad.reshape(len(x), -1, width).max(axis=1)
-        table &= ~table[~failing].any(axis=0)
+        table &= ~table[is_sound].any(axis=0)
         if table.any():
             flags = table.any(axis=1)
             what = cause.what_is_in(x[flags][is_bad[flags]])

@@ -62,13 +62,15 @@ class Replay:
         return []
 
     def causes_in_data(self, given: list[Any], bad_rows: int) -> list[Cause]:
-        """Spare the model's pass, if the data alone explains so many `bad_rows`."""
+        """Spare the model's pass, if one array alone explains so many `bad_rows`."""
         with suppress(Exception):
             dense = [batches.as_tensors(batch)[0] for batch in given]
             flags = list(map(in_data.rows_with_nonfinite, dense))
-            if sum(map(np.sum, flags)) == bad_rows:
-                worst = int(np.argmax(list(map(np.sum, flags))))
-                return list(in_data.in_columns(self._model, dense[worst], flags[worst]))
+            counts = np.array([each.sum(axis=1) for each in flags])
+            if counts.sum() == counts.sum(axis=0).max() == bad_rows:
+                worst = int(counts.sum(axis=1).argmax())
+                rows = flags[worst].any(axis=0)
+                return list(in_data.in_columns(self._model, dense[worst], rows, rows))
         return []
 
     def failing_share(self, batch: Any) -> float:
@@ -119,7 +121,11 @@ class Replay:
         self, batch: Any, search: ForwardSearch, response: Response, failing: np.ndarray
     ) -> list[Cause]:
         model = self._model
-        if found := list(in_data.in_columns(model, batch, failing)):
+        results = [response.squares, response.predictions]
+        has_failed = cause.as_array(batches.has_nonfinite(results, len(failing))) > 0
+        # Without a compiled loss, the model's own may use the inputs.
+        in_model = failing & (has_failed | (not response.loss_calls))
+        if found := list(in_data.in_columns(model, batch, failing, in_model)):
             return found
         losses = (
             in_losses.in_loss(model, call, len(failing)) for call in response.loss_calls
