@@ -104,9 +104,11 @@ class StepDispatcher(model_link.StandInFunction):
         wrappers, receivers = self._wrappers, self._receivers
         recorded, insists = self._recorded, self._insists
         self.step_aside()
-        if recorded is not None:
-            arguments = fit.recording(self._model, arguments, insists, recorded)
-        outputs = self._functions[wrappers](*arguments)
+        function = self._functions[wrappers]
+        if recorded is None:
+            outputs = function(*arguments)
+        else:
+            outputs = fit.recording(self._model, function, arguments, insists, recorded)
         for reader, owners in receivers.items():
             reading, outputs = reader.take(outputs)
             for receive in owners.values():

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import keras
 from keras.src.backend.common import stateless_scope
 from keras.src.trainers.trainer import model_supports_jit
 
@@ -12,3 +13,9 @@ in_stateless_scope = stateless_scope.in_stateless_scope
 def allows_xla() -> bool:
     """Say whether Keras allows XLA: not on Apple's GPUs, nor under op determinism."""
     return model_supports_jit(SimpleNamespace(_flatten_layers=list))
+
+
+def fetches_in_graph(steps_per_execution: int) -> bool:
+    """Say whether `fit` on TensorFlow takes its batches inside a `tf.function`."""
+    version = tuple(map(int, keras.__version__.split(".")[:2]))
+    return steps_per_execution > 1 or version < (3, 16)

@@ -210,10 +210,11 @@ def poisson_loss_on_a_linear_output():
 
 @bug("backward pass", "a regularizer of the layer 'first'", "first/bias")
 def norm_as_the_regularizer_of_a_new_bias():
-    def norm(w):
-        return ops.sqrt(ops.sum(ops.square(w)))
+    class Norm(keras.regularizers.Regularizer):
+        def __call__(self, w):
+            return ops.sqrt(ops.sum(ops.square(w)))
 
-    return dense(layers.Dense(4, name="first", bias_regularizer=norm)), X, Y
+    return dense(layers.Dense(4, name="first", bias_regularizer=Norm())), X, Y
 
 
 @bug("'logarithm' (Lambda)", "rounded to 0", "dtype='float32'")

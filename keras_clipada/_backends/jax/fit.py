@@ -140,7 +140,9 @@ class _Copies(fit.StateCopies):
         return variable.value is not copy
 
 
-def _recording(model: keras.Model, arguments: Any, _: bool, batches: list[Any]) -> Any:
+def _recording(
+    model: Any, function: Any, arguments: Any, _: bool, batches: fit.Recorded
+) -> Any:
     state, iterator = arguments
 
     def recorded() -> Iterator[Any]:
@@ -148,7 +150,7 @@ def _recording(model: keras.Model, arguments: Any, _: bool, batches: list[Any]) 
             batches.append(partial(model_internals.batches_in, model, item))
             yield item
 
-    return state, recorded()
+    return function(state, recorded())
 
 
 FIT = fit.FitBackend(_Step, JaxReader, _Copies, _recording)

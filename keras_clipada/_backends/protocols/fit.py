@@ -20,9 +20,9 @@ Setup: TypeAlias = Callable[..., AbstractContextManager[Any]]
 Reading: TypeAlias = Callable[[dict[str, Tensor]], tuple[Tensor, dict[str, Tensor]]]
 # For each part of a call's data, a function that splits it into batches.
 Recorded: TypeAlias = list[Callable[[], Iterable[Any]]]
-# From a model, the arguments of its function and whether the call may become slower, to
-# the arguments to use instead. With those, the call leaves its data in the list.
-Recording: TypeAlias = Callable[[keras.Model, Any, bool, Recorded], Any]
+# Calls a model's function with these arguments, and leaves the call's data in the list.
+# If the flag is false, it leaves none where that would slow the call.
+Recording: TypeAlias = Callable[[keras.Model, StepFunction, Any, bool, Recorded], Any]
 
 
 class StepWrapper:

@@ -11,6 +11,7 @@ from keras_clipada._backends.protocols import fit
 from keras_clipada._backends.tensorflow.branches import is_under_xla, native
 from keras_clipada._backends.tensorflow.ops import read_copy
 from keras_clipada._backends.tensorflow.reader import TensorFlowReader
+from keras_clipada._backends.tensorflow.recording import recording
 from keras_clipada._backends.tensorflow.runner import on_each_device
 from keras_clipada._keras import internals, model_calls, model_internals, model_link
 from keras_clipada._types import Tensor, Variable
@@ -145,21 +146,4 @@ class _Copies(fit.StateCopies):
         return any(use.type not in ("ReadVariableOp", "ResourceGather") for use in uses)
 
 
-def _recording(model: Any, arguments: Any, insists: bool, batches: list[Any]) -> Any:
-    """Fetch the batches here. Keras fetches several at once inside its graph."""
-    (iterator,), steps = arguments, model.steps_per_execution
-    if not hasattr(iterator, "get_next_as_optional") or (steps > 1 and not insists):
-        return arguments
-    fetched: list[Any] = []
-    while (
-        len(fetched) < steps and (item := iterator.get_next_as_optional()).has_value()
-    ):
-        fetched.append(item.get_value())
-    if not fetched:
-        raise StopIteration
-    split = model.distribute_strategy.experimental_local_results
-    batches += [partial(split, item) for item in fetched]
-    return (iter(fetched),)
-
-
-FIT = fit.FitBackend(_Step, TensorFlowReader, _Copies, _recording)
+FIT = fit.FitBackend(_Step, TensorFlowReader, _Copies, recording)

@@ -142,9 +142,11 @@ class _Copies(fit.StateCopies):
         return x._version != self._copies[id(x)].version
 
 
-def _recording(model: keras.Model, arguments: Any, _: bool, batches: list[Any]) -> Any:
+def _recording(
+    model: Any, function: Any, arguments: Any, _: bool, batches: fit.Recorded
+) -> Any:
     batches.append(lambda: arguments[0])
-    return arguments
+    return function(*arguments)
 
 
 FIT = fit.FitBackend(_Step, _Reader, _Copies, _recording, [PassesNan()])

@@ -69,7 +69,7 @@ class Replay:
             counts = np.array([each.sum(axis=1) for each in flags])
             if counts.sum() == counts.sum(axis=0).max() == bad_rows:
                 worst = int(counts.sum(axis=1).argmax())
-                rows = flags[worst].any(axis=0)
+                rows = flags[worst].max(axis=0)
                 return list(in_data.in_columns(self._model, dense[worst], rows, rows))
         return []
 

@@ -4,6 +4,7 @@ A finite loss can have a NaN gradient, as a square root has at 0. Up to the firs
 over rows, which comes in a layer that learns, that NaN is still in its own row.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -125,7 +126,7 @@ class _BackwardPass:
         may_drop = self._is_wanted if is_from_loss else self._may_drop
         is_dropped = ~ops.isfinite(gradient) & may_drop
         count = ops.sum(ops.cast(is_dropped, "int32"))
-        is_emptied = (count > 0) & (count == keras.ops.size(gradient))
+        is_emptied = (count > 0) & (count == math.prod(keras.ops.shape(gradient)))
         counts = [ops.cast(x, "float32") for x in (count, is_emptied)]
         self.dropped.append(ops.stack(counts))
         zero = ops.cast(0.0, internals.dtype_of(gradient))

@@ -213,7 +213,8 @@ def test_a_row_s_text_stays_text_and_on_its_line(new_task):
     pairs = [text, "a dog"], ["the end", "no"]
     report = gradient_outliers(new_task(), pairs, [7, 0], 2, clip_rows=ClipRows())
     assert report.texts == [f"{text} | the end", "a dog | no"]
-    _, _, first, _ = str(report).splitlines()
+    _, cause, _, first, _ = str(report).splitlines()
+    assert "gets the label 7" in cause
     assert "<b>$x$</b> \ufffd[2J cat" in first
     assert first.endswith("...")
     assert "&lt;b&gt;$x$&lt;/b&gt;" in report._repr_html_()
