@@ -140,9 +140,9 @@ class RobustNormalization(data_layer.DataLayer):
         z = (xp.where(is_missing, centre, x) - centre) / spread
         z = xp.clip(z, -_FARTHEST, _FARTHEST)
         reach = xp.where(z < 0, -below, above)
-        is_usual = z / reach <= 1
-        growth = xp.log(xp.maximum(z / reach, 1.0))
-        result = xp.where(is_usual, z, reach * (1 + growth / (1 + growth)))
+        reaches = z / reach
+        growth = xp.log(xp.maximum(reaches, 1.0))
+        result = xp.where(reaches <= 1, z, reach * (1 + growth / (1 + growth)))
 
         if not self.indicators:
             return result

@@ -13,6 +13,12 @@ from helpers import BACKEND, ROOT, once, only_on
 
 NUMBER = r"\**\d[\d.,e+-]*\**"
 on_jax = only_on("jax")
+FEW_DIRTY_CASES = {
+    "BATCH_SIZES": [64],
+    "NORMALIZES": [False],
+    "SHARES": [0.01],
+    "SEEDS": 2,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -160,10 +166,7 @@ def test_the_benchmark_of_dirty_rows(run, tmp_path):
         text = run(
             "rows.dirty",
             *("--out", tmp_path, "--plot", plot, "--methods", "ClipRows", "auto"),
-            BATCH_SIZES=[64],
-            NORMALIZES=[False],
-            SHARES=[0.01],
-            SEEDS=2,
+            **FEW_DIRTY_CASES,
             EVENT_SEEDS=2,
             in_parallel=map,
         )
@@ -188,10 +191,7 @@ def test_the_benchmarks_of_raw_rows(run, tmp_path):
         text = run(
             "rows.dirty",
             *("--out", tmp_path, "--methods", "auto", "layer"),
-            BATCH_SIZES=[64],
-            NORMALIZES=[False],
-            SHARES=[0.01],
-            SEEDS=2,
+            **FEW_DIRTY_CASES,
             in_parallel=map,
         )
     assert re.search(r"fitted on the dirty rows.*\n.*layer\n(.*\n)*clean +1\n", text)

@@ -51,6 +51,10 @@ def fit_rows(model, x, y=None, batch=BATCH, callbacks=(), **options):
     return model.fit(x, y, callbacks=[*callbacks, ClipRows()], **options).history
 
 
+def fit_plain(model, x, y, batch=BATCH, **options):
+    return model.fit(x, y, batch, shuffle=False, verbose=0, **options).history
+
+
 def fit_good(model, data, bad_rows=BAD_ROWS, batch=BATCH):
     """Fit on the same batches without their bad rows. No callback takes part."""
     rows = np.arange(len(keras.tree.flatten(data)[0]))
@@ -79,7 +83,7 @@ def assert_trains_as_without_bad_rows(
 def assert_no_harm(make, x, y, batch=BATCH, **options):
     model, reference = twice(make)
     history = fit_rows(model, x, y, batch, **options)
-    expected = reference.fit(x, y, batch, shuffle=False, verbose=0, **options).history
+    expected = fit_plain(reference, x, y, batch, **options)
     assert not any(history["rows_left_out"] + history["rows_clipped"])
     assert_close(values(model.weights), values(reference.weights))
     assert_close([history[name] for name in expected], expected.values())

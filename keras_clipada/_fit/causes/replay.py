@@ -1,4 +1,4 @@
-"""Runs a batch that has failed once more, without compiling, to name the cause.
+"""Runs a batch that has failed once more, to name the cause.
 
 The weights may have moved since, and dropout draws anew. So a replay can find nothing.
 """

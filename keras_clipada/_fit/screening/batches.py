@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, reduce
-from operator import is_, or_
+from operator import is_, mul, or_
 from typing import Any
 
 import keras
@@ -67,6 +67,11 @@ def aligned(parts: list[Tensor]) -> list[Tensor]:
     """Return masks or weights as float32, each with as many axes as the deepest."""
     deepest = max(parts, key=lambda x: len(x.shape))
     return [along_rows(ops.cast(x, "float32"), deepest) for x in parts]
+
+
+def product(parts: list[Tensor]) -> Tensor:
+    """Multiply masks and weights, whose first axes agree."""
+    return reduce(mul, aligned(parts))
 
 
 def mapped(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -143,9 +143,7 @@ class Weighing:
         return ops.where(ops.isfinite(ratio), ratio, 1.0) / self._share
 
     def _sizes(self, parts: list[Tensor]) -> Tensor:
-        product = ops.cast(1.0, "float32")
-        for x in batches.aligned(parts):
-            product = product * x
+        product = batches.product(parts)
         sizes = rows.sum(product, batches.other_axes(product))
         return rows.fitted(sizes, rows.count(self._weights), 1)
 

@@ -111,8 +111,9 @@ class Losses:
         self, loss: Any, function: missing.Function, y: Any, p: Any, values: Any
     ) -> Any:
         """Mask the missing targets, unless a term is finite in spite of one."""
-        sums, is_missing = self._sums, missing.missing_in(y)
-        if sums is None or is_missing is None or not rows.is_tensor(values):
+        if (sums := self._sums) is None or not rows.is_tensor(values):
+            return values
+        if (is_missing := missing.missing_in(y)) is None:
             return values
         sums.learn(loss, function, y, p, values)
         if sums.has(loss, y, p):

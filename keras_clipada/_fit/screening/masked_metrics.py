@@ -116,12 +116,7 @@ class MaskedMetrics:
 
     def _product(self, present: Tensor, *parts: Any) -> Tensor:
         kept = rows.fitted(self._is_kept, rows.count(present), 1)
-        first, *others = batches.aligned(
-            [present, kept, *filter(rows.is_tensor, parts)]
-        )
-        for other in others:
-            first = first * other
-        return first
+        return batches.product([present, kept, *filter(rows.is_tensor, parts)])
 
 
 def _either(

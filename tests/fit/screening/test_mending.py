@@ -4,16 +4,12 @@ import keras
 import numpy as np
 import pytest
 from helpers import BACKEND, assert_close, count, nan_bugs, only_on, skips, values
-from helpers.dirty import assert_no_harm, compiled, fit_rows, twice
+from helpers.dirty import assert_no_harm, compiled, fit_plain, fit_rows, twice
 from helpers.nan_bugs import BACKWARD, BUGS, EVERY_TENTH, X, Y, dense, stack
 
 from keras_clipada import ClipAdam, ClipRows
 
 layers, ops = keras.layers, keras.ops
-
-
-def fit_plain(model, x, y, **options):
-    return model.fit(x, y, 32, shuffle=False, verbose=0, **options).history
 
 
 def test_a_mask_after_the_arithmetic_trains_as_a_sound_one():

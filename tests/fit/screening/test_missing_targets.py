@@ -4,7 +4,15 @@ import keras
 import numpy as np
 import pytest
 from helpers import assert_close, values
-from helpers.dirty import assert_no_harm, compiled, fit_rows, net, table, twice
+from helpers.dirty import (
+    assert_no_harm,
+    compiled,
+    fit_plain,
+    fit_rows,
+    net,
+    table,
+    twice,
+)
 from helpers.nan_bugs import changed, sound_mask
 
 layers, ops = keras.layers, keras.ops
@@ -22,10 +30,6 @@ def by_hand(entries):
         return ops.sum(is_there * entries(ops.nan_to_num(y), p)) / ops.sum(is_there)
 
     return loss
-
-
-def fit_plain(model, x, y, **options):
-    return model.fit(x, y, 32, shuffle=False, verbose=0, **options).history
 
 
 def predictions(model, x=X):
