@@ -107,10 +107,14 @@ def test_a_token_and_a_unit_that_wake_get_no_huge_step(name, rates):
     assert 0.001 < moved.min() <= moved.max() < 0.01001 * rates
 
 
-def test_a_gradient_whose_square_overflows_enters_the_factors_clipped():
-    weights, gradients = problem(shapes=[(4, 3)])
-    gradients[1][0][0, :2] = 3e38, -2e38
-    chosen = factored("ClipRAdaGradD", b0=0.1)
+@pytest.mark.parametrize("mode", ["global", "variable"])
+@pytest.mark.parametrize("size", [1e38, 1e18])
+def test_a_gradient_whose_square_overflows_or_nearly_enters_the_factors_clipped(
+    size, mode
+):
+    weights, gradients = problem(shapes=[(4, 3), (4, 3)])
+    gradients[1][0][0, :2] = 3 * size, -2 * size
+    chosen = factored("ClipRAdaGradD", b0=0.1) | {"clip_mode": mode}
     actual = train(ClipRAdaGradD(**chosen), weights, gradients, compiled=True)
     assert_close(actual, reference.run("ClipRAdaGradD", weights, gradients, **chosen))
 

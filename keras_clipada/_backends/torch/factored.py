@@ -17,59 +17,93 @@ from keras_clipada._backends.torch import host
 def step(
     update: FusedUpdate,
     x: list[Tensor],
-    clipped: Callable[[slice], list[Tensor]],
+    gradients: Callable[[slice], list[Tensor]],
+    factor: float,
     m: list[Any],
     s: list[tuple[Tensor, Tensor]],
     rate: float,
     limit: int,
 ) -> None:
-    """Update in pieces of `limit` entries. `clipped` gives rows of the gradients."""
+    """Update in pieces of `limit` entries.
+
+    `gradients` gives rows, which are clipped once they are multiplied by `factor`.
+    """
     rows, columns = (
         [factor.view(-1) for factor in each] for each in zip(*s, strict=True)
     )
     height, width = len(rows[0]), len(columns[0])
     size = max(limit // width, 1)
     cuts = [slice(start, start + size) for start in range(0, height, size)]
-    weight, floor, epsilon = map(
-        host.number, (update.weight, update.floor, update.epsilon)
-    )
-    bound = host.number(update.step_bound)
+    weight, bound = map(host.number, (update.weight, update.step_bound))
 
     def cut_from(tensors: list[Tensor], cut: slice) -> list[Tensor]:
         return [t.view(height, width)[cut] for t in tensors]
 
-    def margins(c: Tensor) -> tuple[Tensor, Tensor]:
-        squares = c * c
+    def margins(g: Tensor) -> tuple[Tensor, Tensor]:
+        squares = g * g
         return squares.sum(2), squares.sum(1)
 
     def store(sums: list[tuple[Tensor, Tensor]]) -> None:
         of_rows, of_columns = zip(*sums, strict=True)
         if update.forget:
             torch._foreach_add_(rows + columns, rows + columns, alpha=-update.forget)
-        torch._foreach_add_(rows, torch.cat(of_rows, 1).unbind(), alpha=weight / width)
-        totals = torch.stack(of_columns).sum(0).unbind()
-        torch._foreach_add_(columns, totals, alpha=weight / height)
+        for slots, totals, count in (
+            (rows, torch.cat(of_rows, 1), width),
+            (columns, torch.stack(of_columns).sum(0), height),
+        ):
+            # The square of the factor may not fit the type.
+            totals.mul_(factor).mul_(factor)
+            torch._foreach_add_(slots, totals.unbind(), alpha=weight / count)
 
     if not update.delayed:
-        store([margins(_stacked(clipped(cut))) for cut in cuts])
-    limits = torch.finfo(x[0].dtype)
-    r, k = (_stacked(each).clamp_max(limits.max / 2) for each in (rows, columns))
-    k /= (k / width).sum(1, keepdim=True).clamp_min_(limits.tiny)
-    r, k, sums = r[:, :, None], k[:, None, :], []
+        store([margins(_stacked(gradients(cut))) for cut in cuts])
+    divisors, sums = _Divisors(update, rows, columns), []
     for cut in cuts:
-        c = _stacked(clipped(cut))
+        g, b = _stacked(gradients(cut)), divisors.of_rows(cut)
         if update.delayed:
-            sums.append(margins(c))
-        b = (r[:, cut] * k).add_(floor).sqrt_().add_(epsilon)
-        if m[0] is not None:
-            c = _stacked(cut_from(m, cut)).lerp(c, 1 - update.beta_1)
+            sums.append(margins(g))
+        if m[0] is None:
+            ratio = divisors.divide(g, factor, b)
+        else:
+            c = _stacked(cut_from(m, cut)).lerp(g * factor, 1 - update.beta_1)
             c.clamp_(b * -bound, b * bound)
             torch._foreach_copy_(cut_from(m, cut), c.unbind())
-        ratio = torch.div(c, b, out=b) if floor or epsilon else (c / b).where(b > 0, 0)
+            ratio = divisors.divide(c, 1.0, b)
         steps = ratio.clamp_(-bound, bound).unbind()
         torch._foreach_add_(cut_from(x, cut), steps, alpha=-rate)
     if update.delayed:
         store(sums)
+
+
+class _Divisors:
+    """sqrt(floor + S) + epsilon for stacked variables, in few passes."""
+
+    def __init__(
+        self, update: FusedUpdate, rows: list[Tensor], columns: list[Tensor]
+    ) -> None:
+        self._floor, self._epsilon = map(host.number, (update.floor, update.epsilon))
+        limits = torch.finfo(rows[0].dtype)
+        r, k = (_stacked(each).clamp_max(limits.max / 2) for each in (rows, columns))
+        k /= (k / k.shape[1]).sum(1, keepdim=True).clamp_min_(limits.tiny)
+        if not self._floor:
+            # The root of S is then the product of its factors' roots.
+            r, k = r.sqrt_(), k.sqrt_()
+        self._r, self._k = r[:, :, None], k[:, None, :]
+        # A CPU's vector code takes only one operand that is constant along a row.
+        self._offset = torch.full_like(self._k, self._floor or self._epsilon)
+        self._zero = k.new_zeros(())
+
+    def of_rows(self, cut: slice) -> Tensor:
+        b = torch.addcmul(self._offset, self._r[:, cut], self._k)
+        if self._floor:
+            b.sqrt_()
+        return b.add_(self._epsilon) if self._floor and self._epsilon else b
+
+    def divide(self, x: Tensor, factor: float, b: Tensor) -> Tensor:
+        """Return factor * x / b, or 0 where b is 0. This may overwrite `b`."""
+        if self._floor or self._epsilon:
+            return torch.addcdiv(self._zero, x, b, value=factor, out=b)
+        return (x * factor / b).where(b > 0, 0)
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:

@@ -54,8 +54,9 @@ def run(update: FusedUpdate) -> bool:
             _descend(columns.x, columns.g, columns.factor, rates)
         elif matrix:
             x, _, m, s, *_ = columns
-            clipped = partial(_clipped_rows, update, columns, matrix[0])
-            factored.step(update, x, clipped, m, s, rates[0], limit)
+            factor, rest = _common_factor(update, columns.factor)
+            gradients = partial(_clipped_rows, update, columns.g, rest, matrix[0])
+            factored.step(update, x, gradients, factor, m, s, rates[0], limit)
         else:
             _update_slots(update, columns, rates)
         if half:
@@ -149,12 +150,20 @@ def _clipped(update: FusedUpdate, g: list[Tensor], factors: list[Any]) -> list[T
     return c if bound is None else clamped(c, host.number(bound))
 
 
+def _common_factor(update: FusedUpdate, factors: list[Any]) -> tuple[float, list[Any]]:
+    """Split off any one factor that clips all gradients. It then costs no pass."""
+    are_numbers = not any(isinstance(factor, Tensor) for factor in factors)
+    if are_numbers and len(set(factors)) == 1 and update.scaling.bound is None:
+        return factors[0], [1.0] * len(factors)
+    return 1.0, factors
+
+
 def _clipped_rows(
-    update: FusedUpdate, columns: Columns, height: int, cut: slice
+    update: FusedUpdate, g: list[Tensor], factors: list[Any], height: int, cut: slice
 ) -> list[Tensor]:
     # Factors by unit run along the last axis, which a row can hold several times.
-    g = [g.view(height, -1, g.shape[-1])[cut] for g in columns.g]
-    return [c.flatten(1) for c in _clipped(update, g, columns.factor)]
+    rows = [each.view(height, -1, each.shape[-1])[cut] for each in g]
+    return [c.flatten(1) for c in _clipped(update, rows, factors)]
 
 
 def _scaled(gradients: list[Tensor], factors: list[Any]) -> list[Tensor]:
