@@ -36,6 +36,11 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "Adam-global-clipnorm": {"global_clipnorm": 1.0, "epsilon": 1e-7},
     "ClipAdam-coordinate": {"clip_mode": "coordinate"},
     "ClipAdam-auto": {"clip_level": "auto"},
+    "ClipAdam-factored": {
+        "clip_level": "auto",
+        "accumulator_mode": "factored",
+        "beta_1": 0.0,
+    },
     "ClipRAdaGradD-factored": {
         "learning_rate": 0.03,  # Chosen on held-out training rows of CoLA.
         "clip_level": "auto",
