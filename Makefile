@@ -89,10 +89,11 @@ $(KERAS_TESTS): test-keras-%: .venv/keras-%
 		$(PYTEST) -m "not (tutorial or slow $(if $(QUICK),or repeat))" \
 		$(if $(QUICK),$(FACING_KERAS),tests)
 
-# Left out: three tests that fail in Keras 3.10's own code, and one for a copy of a table
+# Left out: three tests that fail in Keras 3.10's own code, and two for copies
 # that the XLA of TensorFlow 2.18 still makes.
 test-oldest-jax: LEFT_OUT := lowers_for_a_tpu
-test-oldest-tensorflow: LEFT_OUT := Muon or reaches_the_user or does_not_copy_a_table
+test-oldest-tensorflow: LEFT_OUT := Muon or reaches_the_user or does_not_copy_a_table \
+	or no_large_temporary
 
 $(OLDEST_TESTS): test-oldest-%: .venv/has-dev
 	$(PYTHON) -m venv .venv/oldest-$*

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from keras_clipada._backends import lists, ops
+from keras_clipada._backends.protocols.ops import Tree
 from keras_clipada._clipping.units import Units, join, sums
 from keras_clipada._types import ClipMode, Gradients, Tensor
 
@@ -71,8 +72,8 @@ class GradientNorms:
             self._plain = lists.sums_of_squares(self.values, dtype)
         self.has_finite_squares = ops.isfinite(ops.sum(self._plain))
         self._shrink = shrink
-        squares = partial(lists.sums_of_squares, self.values, dtype)
-        self._shrunk = self._after_overflow(self._plain, squares)
+        squares = partial(lists.sums_of_squares, self.values, dtype, shrink)
+        self._shrunk = self.if_overflowed(squares, self._plain)
 
     @property
     def assume_no_overflow(self) -> bool:
@@ -108,7 +109,7 @@ class GradientNorms:
     def each_unit(self) -> Norms:
         """The norm of each unit of each variable that has a gradient."""
         plain = join(self._unit_squares)
-        return self._vector(plain, self._after_overflow(plain, self._shrunk_units))
+        return self._vector(plain, self.if_overflowed(self._shrunk_units, plain))
 
     def presence(self) -> Tensor:
         """Return a vector with 1 for each variable that has a gradient, or else 0."""
@@ -124,22 +125,20 @@ class GradientNorms:
             return self.each_unit
         return self.each if mode == "variable" else self.whole
 
+    def if_overflowed(self, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+        """Return what `compute` gives if the sum of all squares has overflowed."""
+        if self.assume_no_overflow:
+            return otherwise
+        return ops.compute_if(~self.has_finite_squares, compute, otherwise)
+
     @cached_property
     def _unit_squares(self) -> Gradients:
         return self.units.squares(self.values)
 
-    def _shrunk_units(self, shrink: Tensor) -> Tensor:
-        values = [None if g is None else g * shrink for g in self.values]
+    def _shrunk_units(self) -> Tensor:
+        assert self._shrink is not None
+        values = [None if g is None else g * self._shrink for g in self.values]
         return join(self.units.squares(values))
-
-    def _after_overflow(
-        self, plain: Tensor, squares: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        """Return `squares` of the shrunk gradients if `plain` has overflowed."""
-        if self._shrink is None:
-            return plain
-        shrunk = partial(squares, self._shrink)
-        return ops.compute_if(~self.has_finite_squares, shrunk, plain)
 
     def _vector(self, plain: Tensor, shrunk: Tensor) -> Norms:
         squares, scale = plain, self._one

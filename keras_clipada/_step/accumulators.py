@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from keras_clipada._clipping.norms import GradientNorms
 from keras_clipada._clipping.scaling import NormScaling, Scaling
 from keras_clipada._saving.variables import FactorSlots
 from keras_clipada._step.rule import Coefficients, Rule
-from keras_clipada._types import Operand, Tensor, Variable
+from keras_clipada._types import Tensor, Variable
 
 # The sums of a clipped gradient's squares in each row, and in each column.
 Margins = tuple[Tensor, Tensor]
@@ -97,14 +98,21 @@ def margins_before_clipping(
     """
     if not isinstance(scaling, NormScaling):
         return {}
-    margins = {}
-    for index, slots in factors.items():
-        if (g := measured.values[index]) is not None:
-            of_rows, of_columns = _margins(g, slots, scaling.scales.at(index))
-            factor = scaling.factors.at(index)
-            margins[index] = of_rows * factor * factor, of_columns * factor * factor
+    gradients = {i: g for i in factors if (g := measured.values[i]) is not None}
+    if not gradients:
+        return {}
+
+    def margins_at(scales: Mapping[int, Tensor]) -> dict[int, Margins]:
+        return {i: _margins(g, factors[i], scales.get(i)) for i, g in gradients.items()}
+
+    # The scales are nearly always 1, and the sums are much faster without them.
+    scaled = partial(margins_at, {i: scaling.scales.at(i) for i in gradients})
+    margins = measured.if_overflowed(scaled, otherwise=margins_at({}))
+    for index, (of_rows, of_columns) in margins.items():
+        factor = scaling.factors.at(index)
+        margins[index] = of_rows * factor * factor, of_columns * factor * factor
     return margins
 
 
-def _margins(x: Tensor, slots: FactorSlots, scale: Operand = 1.0) -> Margins:
+def _margins(x: Tensor, slots: FactorSlots, scale: Tensor | None = None) -> Margins:
     return ops.margin_squares(x, scale, len(slots.columns.shape))

@@ -68,12 +68,15 @@ def column_squares(x: Tensor, axes: int) -> Tensor:
     return _whole(jnp.sum(x * x, axis=range(len(x.shape) - axes)))
 
 
-def margin_squares(x: Tensor, scale: Operand, axes: int) -> tuple[Tensor, Tensor]:
+def margin_squares(x: Tensor, scale: Tensor | None, axes: int) -> tuple[Tensor, Tensor]:
+    def squares(x: Tensor, scale: Tensor | None) -> Tensor:
+        return jnp.square(x if scale is None else x * scale)
+
     # A CPU would write to memory any product that two results share.
-    x, scale = jax.lax.optimization_barrier((x, scale))
-    of_rows = jnp.sum(jnp.square(x * scale), axis=range(-axes, 0), keepdims=True)
-    x, scale = jax.lax.optimization_barrier((x, scale))
-    of_columns = jnp.sum(jnp.square(x * scale), axis=range(len(x.shape) - axes))
+    for_rows = jax.lax.optimization_barrier((x, scale))
+    for_columns = jax.lax.optimization_barrier(for_rows)
+    of_rows = jnp.sum(squares(*for_rows), axis=range(-axes, 0), keepdims=True)
+    of_columns = jnp.sum(squares(*for_columns), axis=range(len(x.shape) - axes))
     return _whole(of_rows), _whole(of_columns)
 
 

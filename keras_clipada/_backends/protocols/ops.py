@@ -10,6 +10,8 @@ from keras_clipada._backends.protocols.fused import FusedUpdate
 from keras_clipada._types import Condition, Operand, Shape, Tensor, Variable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+# A tensor, or several in tuples and dicts.
+Tree = TypeVar("Tree")
 
 
 class Backend(Protocol):
@@ -33,8 +35,8 @@ class Backend(Protocol):
         """Say whether Python can read `x`, which it cannot during a trace."""
 
     def compute_if(
-        self, condition: Tensor, compute: Callable[[], Tensor], otherwise: Tensor, /
-    ) -> Tensor:
+        self, condition: Tensor, compute: Callable[[], Tree], otherwise: Tree, /
+    ) -> Tree:
         """Return `compute()` or `otherwise`. On a GPU, `compute` always runs."""
 
     # Reductions. Those on rows take the last axis, and the others all entries.
@@ -43,9 +45,9 @@ class Backend(Protocol):
         """Sum the squares over all axes but the last `axes`."""
 
     def margin_squares(
-        self, x: Tensor, scale: Operand, axes: int, /
+        self, x: Tensor, scale: Tensor | None, axes: int, /
     ) -> tuple[Tensor, Tensor]:
-        """Sum (scale * x)^2 over the last `axes` axes, and also over the rest."""
+        """Sum x^2, or (scale * x)^2, over the last `axes` axes, and over the rest."""
 
     def max(self, x: Tensor, /) -> Tensor: ...
     def row_ranges(self, x: Tensor, /) -> tuple[Tensor, Tensor]: ...

@@ -5,6 +5,8 @@ still costs less than selecting, which would take several more passes over memor
 """
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -24,9 +26,7 @@ def selects() -> bool:
     return is_under_xla() and bool(tf.config.list_logical_devices("GPU"))
 
 
-def compute_if(
-    condition: Tensor, compute: Callable[[], Tensor], otherwise: Tensor
-) -> Tensor:
+def compute_if(condition: Tensor, compute: Callable[[], Any], otherwise: Any) -> Any:
     if selects():
-        return tf.where(condition, compute(), otherwise)
+        return tf.nest.map_structure(partial(tf.where, condition), compute(), otherwise)
     return tf.cond(condition, compute, lambda: otherwise)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras_clipada._backends.protocols.ops import Function
 from keras_clipada._backends.tensorflow import branches
 from keras_clipada._backends.tensorflow.branches import is_under_xla, native
+from keras_clipada._backends.tensorflow.in_place import opaque
 from keras_clipada._backends.tensorflow.sparse import DivisibleSlices
 from keras_clipada._types import Condition, Operand, Shape, Tensor, Variable
 
@@ -68,10 +69,14 @@ def column_squares(x: Tensor, axes: int) -> Tensor:
     return tf.reduce_sum(x * x, axis=list(range(len(x.shape) - axes)))
 
 
-def margin_squares(x: Tensor, scale: Operand, axes: int) -> tuple[Tensor, Tensor]:
-    squares = tf.square(x * scale)
-    of_rows = tf.reduce_sum(squares, list(range(-axes, 0)), keepdims=True)
-    return of_rows, tf.reduce_sum(squares, list(range(len(x.shape) - axes)))
+def margin_squares(x: Tensor, scale: Tensor | None, axes: int) -> tuple[Tensor, Tensor]:
+    def squares(x: Tensor, scale: Tensor | None) -> Tensor:
+        return tf.square(x if scale is None else x * scale)
+
+    # A CPU would write to memory any product that two results share.
+    others = opaque(x), None if scale is None else opaque(scale)
+    of_rows = tf.reduce_sum(squares(x, scale), list(range(-axes, 0)), keepdims=True)
+    return of_rows, tf.reduce_sum(squares(*others), list(range(len(x.shape) - axes)))
 
 
 def row_ranges(x: Tensor) -> tuple[Tensor, Tensor]:

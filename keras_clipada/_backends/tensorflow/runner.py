@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Container, Hashable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 from keras_clipada._backends.protocols.lists import Lists
 from keras_clipada._backends.protocols.runner import Action, DeviceStep, Runner
-from keras_clipada._backends.tensorflow import branches, ops, sparse
+from keras_clipada._backends.tensorflow import branches, in_place, ops, sparse
 from keras_clipada._keras import global_state, internals, one_device
 from keras_clipada._types import (
     Condition,
@@ -112,8 +113,12 @@ class TensorFlowRunner(Runner):
             else g
             for g, v in zip(gradients, variables, strict=True)
         ]
-        members = internals.with_nested(inner) if tf.distribute.has_strategy() else []
-        with one_device.on_this_device(members):
+        members = internals.with_nested(inner)
+        with ExitStack() as stack:
+            if tf.distribute.has_strategy():
+                stack.enter_context(one_device.on_this_device(members))
+            for member in members:
+                stack.enter_context(in_place.writing_in_order(member))
             inner.apply(gradients, variables)
 
     def _run(

@@ -75,7 +75,7 @@ def indexer(x: torch.Tensor) -> Callable[[int], Tensor]:
 
 
 def margin_squares(x: torch.Tensor, scale: Any, axes: int) -> tuple[Tensor, Tensor]:
-    squares = torch.square(x * scale)
+    squares = torch.square(x if scale is None else x * scale)
     of_rows = squares.sum(tuple(range(-axes, 0)), keepdim=True)
     return of_rows, squares.sum(tuple(range(x.ndim - axes)))
 
@@ -96,7 +96,9 @@ def pick(gradient: torch.Tensor, shape: Shape, at: tuple[int, ...]) -> Tensor:
 def compute_if(condition: Any, compute: Callable[[], Any], otherwise: Any) -> Any:
     if condition.is_cpu:
         return compute() if condition else otherwise
-    return torch.where(condition, compute(), otherwise)
+    return keras.tree.map_structure(
+        partial(torch.where, condition), compute(), otherwise
+    )
 
 
 def split_rows(gradient: Tensor) -> tuple[Tensor, None]:
