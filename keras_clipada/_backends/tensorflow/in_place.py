@@ -15,6 +15,9 @@ from keras_clipada._backends.tensorflow import branches
 from keras_clipada._keras.patching import replaced
 from keras_clipada._types import Tensor, Variable
 
+# In TensorFlow 2.18, XLA drops a barrier before it fuses, and the order costs time.
+_KEEPS_BARRIERS = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
+
 
 def opaque(x: Tensor) -> Tensor:
     """Return `x` as a tensor whose work XLA neither repeats nor shares with `x`."""
@@ -31,7 +34,7 @@ def writing_in_order(
     """
     cls, moved = type(optimizer), list[Variable]()
     is_lion = cls.update_step is keras.optimizers.Lion.update_step
-    if not (is_lion and _compiles_for_a_cpu()):
+    if not (is_lion and _KEEPS_BARRIERS and _compiles_for_a_cpu()):
         return nullcontext()
 
     def assign_sub(variable: Variable, value: Any) -> None:
