@@ -97,12 +97,15 @@ def run_notebook(tmp_path, monkeypatch):
 
     monkeypatch.delenv("MPLBACKEND")
 
-    def run(name, **parameters):
+    def run(name, shows="image/png", **parameters):
+        """Return what a notebook prints. It must also show something of this type."""
         notebook = papermill.execute_notebook(
             TUTORIALS / f"{name}.ipynb", None, parameters, cwd=tmp_path
         )
         outputs = [o for cell in notebook.cells for o in cell.get("outputs", [])]
-        assert any("image/png" in o.get("data", {}) for o in outputs)
-        return "".join(o.get("text", "") for o in outputs)
+        shown = [o.get("data", {}) for o in outputs]
+        assert any(shows in data for data in shown)
+        tables = [data.get("text/markdown", "") for data in shown]
+        return "".join([*(o.get("text", "") for o in outputs), *tables])
 
     return run

@@ -83,20 +83,31 @@ def test_the_step_benchmark_starts_a_process_for_a_part(run):
 
 
 @once
-@pytest.mark.parametrize("has_passed", [True, False])
-def test_the_device_benchmark(has_passed, run, tiny_shapes, capsys):
+@pytest.mark.parametrize("fails", [None, "tests", "steps", "fit"])
+def test_the_device_benchmark_prints_one_table_and_says_what_failed(fails, run, capsys):
+    def measure(part, name=None, *_):
+        fit = [2.0, 100.0] if name == "Keras Adam" else [3.0, 50.0]
+        steps = {"Keras Adam, global": 4.0, "ClipAdam": 5.0}
+        results = {"setting": "a GPU", "steps": steps, "fit": fit}
+        return None if part == fails else results[part]
+
     with pytest.raises(SystemExit) as stop:
-        run("speed.device", check=lambda tests: (has_passed, "summary"))
-    assert stop.value.code == (not has_passed)
-    assert re.search(rf"\| Keras Adam( \| {NUMBER}){{3}} \|", capsys.readouterr().out)
+        run("speed.device", check=lambda *_: (fails != "tests", ""), measure=measure)
+    assert stop.value.code == (fails is not None)
+    text = capsys.readouterr().out
+    assert text.count("|---|---|---|") == 1
+    assert ("| Step of ClipAdam | 5.0 ms (1.25) |" in text) == (fails != "steps")
+    assert ("ClipRows | 3.0 ms (1.50) | 50.0 MB (0.50) |" in text) == (fails != "fit")
 
 
 @once
 @pytest.mark.slow
-def test_the_device_benchmark_runs_tests():
-    has_passed, summary = load("speed.device").check("tests/test_schedules.py")
-    assert has_passed
-    assert re.match(r"\d+ passed", summary)
+def test_the_device_benchmark_fails_a_check_that_finds_no_test():
+    has_passed, summary = load("speed.device").check(
+        "tests/test_schedules.py", "", "zz"
+    )
+    assert not has_passed
+    assert "deselected" in summary
 
 
 @once

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from helpers import ROOT
 
 pytestmark = pytest.mark.tutorial
 
@@ -30,3 +31,11 @@ def test_any_optimizer(run_notebook):
     guessing = 1 / 6
     assert clipped < guessing / 4
     assert not plain < 0.9 * guessing
+
+
+def test_check_your_device(run_notebook):
+    small = {"SOURCE": str(ROOT), "BACKEND": "torch", "SHAPES": "tiny", "BATCH_SIZE": 2}
+    text = run_notebook("6-check-your-device", shows="text/markdown", **small)
+    assert len(re.findall(r"\| Tests of .* \| \d+ passed", text)) == 6
+    assert len(re.findall(r"\| `fit` with .* ms .* MB", text)) == 4
+    assert "failed" not in text

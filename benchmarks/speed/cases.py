@@ -30,6 +30,7 @@ SHAPES = {
     "albert": [*_embeddings(30000, 128), (128, 768), (768,), *_LAYER, *_POOLER],
     "bert": [*_embeddings(30522, 768), *_LAYER * 12, *_POOLER],
     "small": [(32, 32), (32,)] * 500,
+    "tiny": [(32, 32), (32,)],
 }
 
 
@@ -158,6 +159,7 @@ CONTENDERS = {
     "ClipAdam": _of(ClipAdam),
     "ClipAdam, auto": _of(ClipAdam, clip_level="auto"),
     "Keras Adam": _of(_Adam, clipnorm=1.0),
+    "Keras Adam, global": _of(_Adam, xla=True, global_clipnorm=1.0),
     "ClipRAdaGradD": _of(ClipRAdaGradD),
     "ClipRAdaGradD, auto": _of(ClipRAdaGradD, clip_level="auto"),
     "ClipRAdaGradD, coordinate": _of(ClipRAdaGradD, accumulator_mode="coordinate"),

@@ -1,82 +1,122 @@
 """Check and time the optimizers on the device that Keras finds: `make test-device`.
 
-It needs Keras, one backend and pytest. `KERAS_BACKEND` picks the backend.
+It needs Keras, one backend and pytest. `KERAS_BACKEND` picks the backend. The result is
+one table. Each check and each measurement has a process of its own, one after another:
+a process can hold all of a GPU's memory, and a TPU serves only one.
 """
 
 import argparse
+import json
 import os
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
+from typing import Any
 
-import keras
-import numpy as np
-
-from benchmarks.speed.cases import BACKEND, CONTENDERS, SHAPES
-from benchmarks.speed.parts import interleaved, steps_on
-
+_FIRST_CASES = "not repeat"
+# Each check's tests, with pytest's filters by mark and by name.
 CHECKS = {
-    "the paper's rule": "tests/step/test_contract.py",
-    "the guards": "tests/step/test_guards.py",
-    '"auto"': "tests/clipping/test_auto.py::test_our_classes_follow_the_transcription",
+    "the paper's rule": (
+        "tests/step/test_contract.py::test_follows_the_paper",
+        "",
+        "global-global or ClipAdam-",
+    ),
+    "the guards": ("tests/step/test_guards.py", _FIRST_CASES, ""),
+    '`"auto"`': ("tests/clipping/test_auto.py", _FIRST_CASES, "transcription"),
+    "factored state": ("tests/step/test_factored.py", _FIRST_CASES, "reference"),
+    "`rate_cap`": ("tests/step/test_rate_cap.py", _FIRST_CASES, "transcription"),
+    "`ClipRows`": (
+        "tests/fit/screening/test_rows.py",
+        _FIRST_CASES,
+        "no_trace or see_no_nan or wild_target or changes_nothing",
+    ),
 }
-OURS = ["ClipAdam", "ClipRAdaGradD"]
+# The first is the peer of the others. `device_parts.py` says what they are.
+FITS = ["Keras Adam", "ClipAdam", "ClipAdam and ClipRows", "ClipAdam, factored"]
 
 
-def check(tests: str) -> tuple[bool, str]:
-    """Return whether the tests pass, and pytest's last line."""
-    # The cases named "gpu" only imitate one.
-    options = ["-q", "-p", "no:cacheprovider", "--tb=short", "-k", "not gpu"]
+def _run(*arguments: str) -> tuple[bool, str]:
+    """Return whether a module ran without an error, and its last line."""
     process = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, tests],
+        [sys.executable, "-m", *arguments],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"KERAS_BACKEND": BACKEND},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
+        # With a pool of its own, JAX would report that as its peak.
+        env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+        capture_output=True,
         text=True,
     )
     if process.returncode:
-        print(process.stdout, file=sys.stderr)
-    return process.returncode == 0, process.stdout.splitlines()[-1]
+        print(process.stdout, process.stderr, file=sys.stderr)
+    return not process.returncode, process.stdout.strip().rpartition("\n")[2]
 
 
-def device_name() -> str:
-    device = keras.Variable(0.0).value.device
-    if BACKEND == "jax":
-        return device.device_kind
-    if BACKEND == "torch" and device.type == "cuda":
-        import torch
+def check(tests: str, marks: str, names: str) -> tuple[bool, str]:
+    """Return whether the tests pass, and pytest's summary."""
+    # The cases named "gpu" only imitate one.
+    names = f"not gpu and ({names})" if names else "not gpu"
+    options = "-q", "-p", "no:cacheprovider", "--tb=short", "-m", marks, "-k", names
+    return _run("pytest", *options, tests)
 
-        return torch.cuda.get_device_name(device)
-    return str(device)
+
+def measure(part: str, *arguments: str) -> Any:
+    """Return the result of a function in `device_parts.py`, or None if it fails."""
+    has_run, line = _run("benchmarks.speed.device_parts", part, *arguments)
+    return json.loads(line) if has_run else None
+
+
+def _print_row(title: str, result: str, memory: str = "") -> None:
+    print(f"| {title} | {result} | {memory} |", flush=True)
+
+
+def _beside(value: float, peer: float | None, unit: str) -> str:
+    text = f"{value:,.{1 if value < 100 else 0}f} {unit}"
+    return f"{text} ({value / peer:.2f})" if peer else text
+
+
+def report_checks() -> bool:
+    outcomes = []
+    for title, selection in CHECKS.items():
+        has_passed, summary = check(*selection)
+        outcomes.append(has_passed)
+        _print_row(f"Tests of {title}", summary)
+    return all(outcomes)
+
+
+def report_steps(model: str) -> bool:
+    if (times := measure("steps", model)) is None:
+        _print_row("The optimizer's step", "failed")
+        return False
+    for name, ms in times.items():
+        _print_row(f"Step of {name}", _beside(ms, times["Keras Adam, global"], "ms"))
+    return True
+
+
+def report_fits(model: str, batch_size: int) -> bool:
+    results = {}
+    for name in FITS:
+        results[name] = measure("fit", name, model, str(batch_size))
+        cells = ["failed"]
+        if results[name] is not None:
+            peer = results[FITS[0]] or (None, None)
+            cells = list(map(_beside, results[name], peer, ("ms", "MB")))
+        _print_row(f"`fit` with {name}", *cells)
+    return None not in results.values()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", choices=SHAPES, default="bert")
-    shapes = parser.parse_args().shapes
-
-    # The tests come first: once this process has used a GPU, it can hold all memory.
-    print("| Check | Result |\n|---|---|")
-    outcomes = []
-    for title, tests in CHECKS.items():
-        has_passed, summary = check(tests)
-        outcomes.append(has_passed)
-        print(f"| {title} | {summary} |", flush=True)
-
-    peers = [name for name in CONTENDERS if "Adam" in name and "Clip" not in name]
-    times = interleaved(steps_on(shapes, [*OURS, *peers]), 10)
-    medians = {name: np.median(each) for name, each in times.items()}
-    speedups = " | ".join(f"Speed-up of {name}" for name in OURS)
-    print(f"\n| Step on {shapes} shapes | ms | {speedups} |\n|---|---|---|---|")
-    for name, ms in medians.items():
-        ratios = (f"{ms / medians[own]:.2f}" if name in peers else "" for own in OURS)
-        print(f"| {name} | {ms:,.2f} | {' | '.join(ratios)} |")
-    software = (
-        f"Keras {keras.__version__}, {BACKEND} {import_module(BACKEND).__version__}"
-    )
-    print(f"\nOn {device_name()}, with {software}.")
+    parser.add_argument("--shapes", choices=["bert", "albert", "tiny"], default="bert")
+    parser.add_argument("--batch-size", type=int, default=16)
+    args = parser.parse_args()
+    if (setting := measure("setting")) is None:
+        sys.exit("Keras did not start. Set KERAS_BACKEND to an installed backend.")
+    print(f"| {setting} | Result | Peak memory |\n|---|---|---|", flush=True)
+    outcomes = [
+        report_checks(),
+        report_steps(args.shapes),
+        report_fits(args.shapes, args.batch_size),
+    ]
+    print("\nIn brackets: the ratio to Keras' `Adam(global_clipnorm=1)`.")
     sys.exit(not all(outcomes))
 
 

@@ -80,11 +80,12 @@ def large() -> Results:
     return interleaved(steps_on("bert", list(CONTENDERS)), 15)
 
 
-def wrapped(name: str) -> Results:
-    shapes = SHAPES["albert"]
+def wrapped(name: str, model: str = "albert") -> Results:
+    shapes = SHAPES[model]
     gradients = draw(shapes)
     contenders = wrapped_contenders(name).items()
-    return interleaved({each: of(shapes, gradients) for each, of in contenders}, 60)
+    steps = {f"{each}, {model}": of(shapes, gradients) for each, of in contenders}
+    return interleaved(steps, 60 if model == "albert" else 15)
 
 
 def options(name: str) -> Results:

@@ -24,8 +24,8 @@ PARTS = {
     "albert": ("ALBERT's shapes, ms", [[]]),
     "large": ("BERT's shapes, ms", [[]]),
     "wrapped": (
-        "`Clipped` beside `global_clipnorm` on ALBERT's shapes, ms",
-        [["Adam"], ["Lion"], ["Lamb"], ["Nesterov SGD"]],
+        "`Clipped` beside `global_clipnorm`, ms",
+        [["Adam"], ["Lion"], ["Lion", "bert"], ["Lamb"], ["Nesterov SGD"]],
     ),
     "options": (
         "An option's time over the plain step's, on ALBERT's shapes",
