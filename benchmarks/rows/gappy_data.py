@@ -19,7 +19,6 @@ class Task(NamedTuple):
 
     load: Callable[..., Split]
     is_binary: bool
-    was_tuned_on: bool
     is_series: bool = False
 
 
@@ -118,13 +117,13 @@ def pupils() -> Split:
 
 
 TASKS = {
-    "Newark": Task(lambda fill=False: weather("EWR", fill), False, True, True),
-    "credit": Task(credit, True, True),
-    "housing": Task(housing, False, True),
-    "movies": Task(movies, False, True),
-    "LaGuardia": Task(lambda fill=False: weather("LGA", fill), False, False, True),
-    "deaths": Task(deaths, True, False),
-    "loans": Task(loans, False, False),
-    "countries": Task(countries, False, False),
-    "pupils": Task(pupils, True, False),
+    "Newark": Task(lambda fill=False: weather("EWR", fill), False, True),
+    "credit": Task(credit, True),
+    "housing": Task(housing, False),
+    "movies": Task(movies, False),
+    "LaGuardia": Task(lambda fill=False: weather("LGA", fill), False, True),
+    "deaths": Task(deaths, True),
+    "loans": Task(loans, False),
+    "countries": Task(countries, False),
+    "pupils": Task(pupils, True),
 }

@@ -32,7 +32,7 @@ SEEDS, BATCH, EPOCHS, MOST_STEPS, STEPS_A_CALL = 10, 64, 15, 2000, 20
 
 # The tables of the benchmark of dirty rows have no gaps, and some have long tails.
 TASKS = gappy_data.TASKS | {
-    name: Task(task.load, task.classes == 2, task.was_tuned_on)
+    name: Task(task.load, task.classes == 2)
     for name, task in data.TASKS.items()
     if task.form in ("table", "events") and task.classes <= 2
 }
