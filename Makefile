@@ -89,9 +89,9 @@ $(KERAS_TESTS): test-keras-%: .venv/keras-%
 		$(PYTEST) -m "not (tutorial or slow $(if $(QUICK),or repeat))" \
 		$(if $(QUICK),$(FACING_KERAS),tests)
 
-# Left out: three tests that fail in Keras 3.10's own code, and two for copies
-# that the XLA of TensorFlow 2.18 still makes.
-test-oldest-jax: LEFT_OUT := lowers_for_a_tpu
+# Left out: three tests that fail in Keras 3.10's own code, and those for copies
+# that the XLA of these releases still makes.
+test-oldest-jax: LEFT_OUT := lowers_for_a_tpu or no_large_temporary
 test-oldest-tensorflow: LEFT_OUT := Muon or reaches_the_user or does_not_copy_a_table \
 	or no_large_temporary
 

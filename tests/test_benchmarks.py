@@ -209,7 +209,7 @@ def test_the_benchmarks_of_raw_rows(run, tmp_path):
 
     x[:, ::5, 1] = np.nan
     gappy = load("rows.gappy_data")
-    tasks = {"tiny": gappy.Task(lambda: split, False, False)}
+    tasks = {"tiny": gappy.Task(lambda: split, False)}
     with mock.patch.dict(gappy.TASKS, tasks):
         text = run(
             "rows.gaps", "--out", tmp_path, TASKS=tasks, SEEDS=2, in_parallel=map

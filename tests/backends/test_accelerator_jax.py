@@ -129,3 +129,16 @@ def test_a_subclass_can_carry_a_tensor_through_all_calls_of_update_step():
     shared, gradients = [], [[float(i + 1)] for i in range(60)]
     optimizer = FirstForAll(1, clip_level=None)
     assert_close(train(optimizer, [[0.0]] * 60, [gradients], compiled=True), [-1] * 60)
+
+
+@pytest.mark.parametrize("skips", [True, False])
+def test_a_factored_step_on_a_cpu_makes_no_large_temporary(skips):
+    kernel = keras.Variable(np.ones((300, 200), "float32"))
+    optimizer = ClipAdam(accumulator_mode="factored", beta_1=0, skip_nonfinite=skips)
+    optimizer.build([kernel])
+    step = jax.jit(
+        lambda s, x, g: optimizer.stateless_apply(s, [g], [x])[::-1], donate_argnums=1
+    )
+    state = [v.value for v in optimizer.variables]
+    compiled = step.lower(state, kernel.value, kernel.value + 1).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < kernel.value.nbytes / 4

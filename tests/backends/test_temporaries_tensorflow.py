@@ -29,6 +29,7 @@ def compiled_step(optimizer):
         (lambda: Clipped(keras.optimizers.Lion()), 2),
         (lambda: ClipAdam(accumulator_mode="factored", beta_1=0), 1),
         (lambda: ClipRAdaGradD(accumulator_mode="factored"), 1),
+        (lambda: ClipRAdaGradD(accumulator_mode="factored", skip_nonfinite=False), 1),
     ],
 )
 def test_xla_makes_no_large_temporary(build, variables):

@@ -72,11 +72,13 @@ def margin_squares(x: Tensor, scale: Tensor | None, axes: int) -> tuple[Tensor, 
     def squares(x: Tensor, scale: Tensor | None) -> Tensor:
         return jnp.square(x if scale is None else x * scale)
 
-    # A CPU would write to memory any product that two results share.
-    for_rows = jax.lax.optimization_barrier((x, scale))
-    for_columns = jax.lax.optimization_barrier(for_rows)
-    of_rows = jnp.sum(squares(*for_rows), axis=range(-axes, 0), keepdims=True)
-    of_columns = jnp.sum(squares(*for_columns), axis=range(len(x.shape) - axes))
+    # A CPU would write to memory any product that two results share. `x` has barriers
+    # of its own, so that a GPU can take the sums with a scale and without in one pass.
+    opaque = jax.lax.optimization_barrier
+    x = opaque(x)
+    of_rows = jnp.sum(squares(x, scale), axis=range(-axes, 0), keepdims=True)
+    x, scale = opaque(x), None if scale is None else opaque(scale)
+    of_columns = jnp.sum(squares(x, scale), axis=range(len(x.shape) - axes))
     return _whole(of_rows), _whole(of_columns)
 
 

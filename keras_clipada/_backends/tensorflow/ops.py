@@ -74,9 +74,10 @@ def margin_squares(x: Tensor, scale: Tensor | None, axes: int) -> tuple[Tensor, 
         return tf.square(x if scale is None else x * scale)
 
     # A CPU would write to memory any product that two results share.
-    others = opaque(x), None if scale is None else opaque(scale)
+    x = opaque(x)
     of_rows = tf.reduce_sum(squares(x, scale), list(range(-axes, 0)), keepdims=True)
-    return of_rows, tf.reduce_sum(squares(*others), list(range(len(x.shape) - axes)))
+    x, scale = opaque(x), None if scale is None else opaque(scale)
+    return of_rows, tf.reduce_sum(squares(x, scale), list(range(len(x.shape) - axes)))
 
 
 def row_ranges(x: Tensor) -> tuple[Tensor, Tensor]:
