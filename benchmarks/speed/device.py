@@ -54,8 +54,8 @@ def check(tests: str, marks: str, names: str) -> tuple[bool, str]:
     """Return whether the tests pass, and pytest's summary."""
     # The cases named "gpu" only imitate one.
     names = f"not gpu and ({names})" if names else "not gpu"
-    options = "-q", "-p", "no:cacheprovider", "--tb=short", "-m", marks, "-k", names
-    return _run("pytest", *options, tests)
+    options = "-q", "-p", "no:cacheprovider", "--tb=short", "--color=no"
+    return _run("pytest", *options, "-m", marks, "-k", names, tests)
 
 
 def measure(part: str, *arguments: str) -> Any:
