@@ -12,6 +12,7 @@ from torch import Tensor
 
 from keras_clipada._backends.protocols.fused import FusedUpdate
 from keras_clipada._backends.torch import host
+from keras_clipada._backends.torch.pieces import scratch
 
 
 def step(
@@ -39,8 +40,14 @@ def step(
     def cut_from(tensors: list[Tensor], cut: slice) -> list[Tensor]:
         return [t.view(height, width)[cut] for t in tensors]
 
+    def room_like(g: Tensor) -> Tensor | None:
+        """Return room for the squares or the divisors, which are not needed at once."""
+        if not g.is_cpu or g.numel() > limit:
+            return None
+        return scratch("factored", g.dtype, limit)[: g.numel()].view_as(g)
+
     def margins(g: Tensor) -> tuple[Tensor, Tensor]:
-        squares = g * g
+        squares = torch.mul(g, g, out=room_like(g))
         return squares.sum(2), squares.sum(1)
 
     def store(sums: list[tuple[Tensor, Tensor]]) -> None:
@@ -59,9 +66,10 @@ def step(
         store([margins(_stacked(gradients(cut))) for cut in cuts])
     divisors, sums = _Divisors(update, rows, columns), []
     for cut in cuts:
-        g, b = _stacked(gradients(cut)), divisors.of_rows(cut)
+        g = _stacked(gradients(cut))
         if update.delayed:
             sums.append(margins(g))
+        b = divisors.of_rows(cut, room_like(g))
         if m[0] is None:
             ratio = divisors.divide(g, factor, b)
         else:
@@ -93,8 +101,8 @@ class _Divisors:
         self._offset = torch.full_like(self._k, self._floor or self._epsilon)
         self._zero = k.new_zeros(())
 
-    def of_rows(self, cut: slice) -> Tensor:
-        b = torch.addcmul(self._offset, self._r[:, cut], self._k)
+    def of_rows(self, cut: slice, out: Tensor | None) -> Tensor:
+        b = torch.addcmul(self._offset, self._r[:, cut], self._k, out=out)
         if self._floor:
             b.sqrt_()
         return b.add_(self._epsilon) if self._floor and self._epsilon else b

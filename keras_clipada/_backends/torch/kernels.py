@@ -1,7 +1,6 @@
 """The update in place on PyTorch. The contract's tests hold it to the rule."""
 
-import threading
-from functools import lru_cache, partial
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -18,6 +17,7 @@ from keras_clipada._backends.torch.pieces import (
     clamped,
     is_one,
     multiplied,
+    scratch,
 )
 from keras_clipada._keras.global_state import in_stateless_scope
 
@@ -172,7 +172,7 @@ def _scaled(gradients: list[Tensor], factors: list[Any]) -> list[Tensor]:
         return gradients
     if not gradients[0].is_cpu:
         return multiplied(gradients, factors)
-    free, products = _scratch(gradients[0].dtype, threading.get_ident()), []
+    free, products = scratch("clipped", gradients[0].dtype, _CPU_LARGE_PIECE), []
     for g, f in zip(gradients, factors, strict=True):
         if is_one(f):
             products.append(g)
@@ -182,9 +182,3 @@ def _scaled(gradients: list[Tensor], factors: list[Any]) -> list[Tensor]:
             products.append(torch.mul(g, f, out=free[: g.numel()].view_as(g)))
             free = free[g.numel() :]
     return products
-
-
-@lru_cache(maxsize=4)
-def _scratch(dtype: torch.dtype, thread: int) -> Tensor:
-    """Return a buffer for a batch, which is reused so that it stays in the cache."""
-    return torch.empty(_CPU_LARGE_PIECE, dtype=dtype, device="cpu")

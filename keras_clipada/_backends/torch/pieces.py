@@ -4,7 +4,9 @@ On a CPU, large tensors are cut into pieces that fit the cache. A chain of opera
 on a piece then costs one pass over memory, and temporaries stay small.
 """
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -74,6 +76,19 @@ def clamped(tensors: list[Tensor], bound: float) -> list[Tensor]:
     copies = torch._foreach_clamp_max(tensors, bound)
     torch._foreach_clamp_min_(copies, -bound)
     return list(copies)
+
+
+def scratch(use: str, dtype: torch.dtype, size: int) -> Tensor:
+    """Return this thread's buffer on the CPU for a temporary.
+
+    It stays in the cache, where a new tensor may need fresh pages from the system.
+    """
+    return _buffer(use, dtype, size, threading.get_ident())
+
+
+@lru_cache(maxsize=8)
+def _buffer(use: str, dtype: torch.dtype, size: int, thread: int) -> Tensor:
+    return torch.empty(size, dtype=dtype, device="cpu")
 
 
 def sum_of_squares(x: Tensor) -> Tensor:
