@@ -8,6 +8,7 @@ from keras.src.trainers.trainer import model_supports_jit
 
 get_stateless_scope = stateless_scope.get_stateless_scope
 in_stateless_scope = stateless_scope.in_stateless_scope
+_VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
 
 
 def allows_xla() -> bool:
@@ -17,5 +18,4 @@ def allows_xla() -> bool:
 
 def fetches_in_graph(steps_per_execution: int) -> bool:
     """Say whether `fit` on TensorFlow takes its batches inside a `tf.function`."""
-    version = tuple(map(int, keras.__version__.split(".")[:2]))
-    return steps_per_execution > 1 or version < (3, 16)
+    return steps_per_execution > 1 or _VERSION < (3, 16)
