@@ -88,16 +88,33 @@ def test_the_device_benchmark_prints_one_table_and_says_what_failed(fails, run, 
     def measure(part, name=None, *_):
         fit = [2.0, 100.0] if name == "Keras Adam" else [3.0, 50.0]
         steps = {"Keras Adam, global": 4.0, "ClipAdam": 5.0}
-        results = {"setting": "a GPU", "steps": steps, "fit": fit}
+        results = {"setting": ["other", "a GPU"], "steps": steps, "fit": fit}
         return None if part == fails else results[part]
 
     with pytest.raises(SystemExit) as stop:
         run("speed.device", check=lambda *_: (fails != "tests", ""), measure=measure)
     assert stop.value.code == (fails is not None)
     text = capsys.readouterr().out
+    assert os.environ["KERAS_BACKEND"] == "other"
     assert text.count("|---|---|---|") == 1
     assert ("| Step of ClipAdam | 5.0 ms (1.25) |" in text) == (fails != "steps")
     assert ("ClipRows | 3.0 ms (1.50) | 50.0 MB (0.50) |" in text) == (fails != "fit")
+
+
+@once
+def test_the_device_benchmark_times_real_steps():
+    parts = load("speed.device_parts")
+    assert parts.setting()[0] == BACKEND
+    times = parts.steps("tiny")
+    assert min(times["Keras Adam, global"], times["ClipAdam"]) > 0
+
+
+@once
+@pytest.mark.slow
+def test_the_device_benchmark_runs_tests():
+    has_passed, summary = load("speed.device").check("tests/test_schedules.py", "", "")
+    assert has_passed
+    assert re.match(r"\d+ passed", summary)
 
 
 @once

@@ -110,7 +110,9 @@ def main() -> None:
     args = parser.parse_args()
     if (setting := measure("setting")) is None:
         sys.exit("Keras did not start. Set KERAS_BACKEND to an installed backend.")
-    print(f"| {setting} | Result | Peak memory |\n|---|---|---|", flush=True)
+    # Where it is not set, the tests would choose another backend than Keras does.
+    os.environ["KERAS_BACKEND"], title = setting
+    print(f"| {title} | Result | Peak memory |\n|---|---|---|", flush=True)
     outcomes = [
         report_checks(),
         report_steps(args.shapes),

@@ -41,9 +41,10 @@ def _device() -> tuple[str, float | None]:
     return str(device).rpartition("device:")[2], None
 
 
-def setting() -> str:
+def setting() -> tuple[str, str]:
+    """Return Keras' backend, and a line that names the device and the software."""
     version = import_module(BACKEND).__version__
-    return f"{_device()[0]}, Keras {keras.__version__}, {BACKEND} {version}"
+    return BACKEND, f"{_device()[0]}, Keras {keras.__version__}, {BACKEND} {version}"
 
 
 def steps(model: str) -> dict[str, float]:
