@@ -54,6 +54,15 @@ def test_the_fused_kernel_follows_it_in_pieces_and_stacks(name, mode, monkeypatc
     check(name, chosen, shapes=[(5,), (23, 4, 5), (3, 100), *[(4, 4)] * 5])
 
 
+@only_on("torch")
+@pytest.mark.parametrize("name", ["ClipRAdaGradD", "ClipAdaGrad"])
+@pytest.mark.parametrize("epsilon", [1e-7, 1e-2])
+def test_it_follows_it_in_bands_of_rows_with_any_epsilon(name, epsilon, monkeypatch):
+    monkeypatch.setattr("keras_clipada._backends.torch.kernels._CPU_LARGE_PIECE", 400)
+    chosen = factored(name, b0=1.0, epsilon=epsilon)
+    check(name, chosen, shapes=[(70, 10), (48, 5), (37, 9)])
+
+
 def test_a_gradient_of_rank_one_gets_the_step_of_an_accumulator_for_each_entry():
     rng = np.random.default_rng(0)
     one = np.outer(rng.normal(size=5), rng.normal(size=7)).astype("float32")

@@ -4,6 +4,7 @@ They are stacked, so an accelerator launches no more kernels for many than for o
 large variable is cut by its rows, so that no temporary is as large as it is.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,9 @@ from torch import Tensor
 from keras_clipada._backends.protocols.fused import FusedUpdate
 from keras_clipada._backends.torch import host
 from keras_clipada._backends.torch.pieces import scratch
+
+# A CPU sums the columns of this many bands of rows apart.
+_BANDS = 16
 
 
 def step(
@@ -33,7 +37,8 @@ def step(
         [factor.view(-1) for factor in each] for each in zip(*s, strict=True)
     )
     height, width = len(rows[0]), len(columns[0])
-    size = max(limit // width, 1)
+    most = max(limit // width, 1)
+    size = most - most % _BANDS or most
     cuts = [slice(start, start + size) for start in range(0, height, size)]
     weight, bound = map(host.number, (update.weight, update.step_bound))
 
@@ -48,7 +53,7 @@ def step(
 
     def margins(g: Tensor) -> tuple[Tensor, Tensor]:
         squares = torch.mul(g, g, out=room_like(g))
-        return squares.sum(2), squares.sum(1)
+        return squares.sum(2), _column_sums(squares)
 
     def store(sums: list[tuple[Tensor, Tensor]]) -> None:
         of_rows, of_columns = zip(*sums, strict=True)
@@ -69,10 +74,10 @@ def step(
         g = _stacked(gradients(cut))
         if update.delayed:
             sums.append(margins(g))
-        b = divisors.of_rows(cut, room_like(g))
         if m[0] is None:
-            ratio = divisors.divide(g, factor, b)
+            ratio = divisors.divide_rows(g, factor, cut, room_like(g))
         else:
+            b = divisors.of_rows(cut, room_like(g))
             c = _stacked(cut_from(m, cut)).lerp(g * factor, 1 - update.beta_1)
             c.clamp_(b * -bound, b * bound)
             torch._foreach_copy_(cut_from(m, cut), c.unbind())
@@ -91,6 +96,9 @@ class _Divisors:
     ) -> None:
         self._floor, self._epsilon = map(host.number, (update.floor, update.epsilon))
         limits = torch.finfo(rows[0].dtype)
+        if self._epsilon <= limits.eps * math.sqrt(self._floor):
+            # It is below the rounding of any divisor, as with AdaGrad's defaults.
+            self._epsilon = 0.0
         r, k = (_stacked(each).clamp_max(limits.max / 2) for each in (rows, columns))
         k /= (k / k.shape[1]).sum(1, keepdim=True).clamp_min_(limits.tiny)
         if not self._floor:
@@ -102,16 +110,36 @@ class _Divisors:
         self._zero = k.new_zeros(())
 
     def of_rows(self, cut: slice, out: Tensor | None) -> Tensor:
-        b = torch.addcmul(self._offset, self._r[:, cut], self._k, out=out)
+        b = self._products(cut, out)
         if self._floor:
             b.sqrt_()
         return b.add_(self._epsilon) if self._floor and self._epsilon else b
+
+    def divide_rows(
+        self, x: Tensor, factor: float, cut: slice, out: Tensor | None
+    ) -> Tensor:
+        """Do `of_rows` and `divide`, in less time if there is no epsilon to add."""
+        if self._epsilon or not self._floor:
+            return self.divide(x, factor, self.of_rows(cut, out))
+        inverse = self._products(cut, out).rsqrt_()
+        return torch.addcmul(self._zero, x, inverse, value=factor, out=inverse)
 
     def divide(self, x: Tensor, factor: float, b: Tensor) -> Tensor:
         """Return factor * x / b, or 0 where b is 0. This may overwrite `b`."""
         if self._floor or self._epsilon:
             return torch.addcdiv(self._zero, x, b, value=factor, out=b)
         return (x * factor / b).where(b > 0, 0)
+
+    def _products(self, cut: slice, out: Tensor | None) -> Tensor:
+        return torch.addcmul(self._offset, self._r[:, cut], self._k, out=out)
+
+
+def _column_sums(x: Tensor) -> Tensor:
+    if x.is_cpu and len(x) == 1:
+        # Each thread then keeps to the rows in its own cache. To share out the columns
+        # instead can take five times as long.
+        x = x.unflatten(1, (math.gcd(x.shape[1], _BANDS), -1)).sum(2)
+    return x.sum(1)
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:
