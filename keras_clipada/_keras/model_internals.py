@@ -20,6 +20,10 @@ def parts(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers(include_self=False, recursive=False)
 
 
+def is_from_keras(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("keras.")
+
+
 def is_keras_own(layer: keras.Layer) -> bool:
     return type(layer).__module__.startswith("keras.src.layers")
 
@@ -100,10 +104,6 @@ def layer_state(layer: keras.Layer) -> list[keras.Variable]:
     return found
 
 
-def has_own_train_step(model: keras.Model) -> bool:
-    return has_own_step(model, "train")
-
-
 def has_own_step(model: keras.Model, phase: str) -> bool:
     own, keras_own = (getattr(x, f"{phase}_step") for x in (model, keras.Model))
     return getattr(own, "__func__", None) is not keras_own
@@ -139,7 +139,7 @@ def optimizers(model: keras.Model) -> list[internals.Optimizer]:
 
     A step of the user's, such as a GAN's, can use any that the model or a part holds.
     """
-    if has_own_train_step(model):
+    if has_own_step(model, "train"):
         return internals.with_nested(*layers(model))
     return internals.with_nested(getattr(model, "optimizer", None))
 

@@ -89,7 +89,7 @@ def has_own_function(model: keras.Model, phase: Phase) -> bool:
     """Say whether the user has replaced Keras' train or test function."""
     function = getattr(model, f"{phase}_function")
     plain = function.plain if isinstance(function, StandInFunction) else function
-    return not str(getattr(plain, "__module__", "")).startswith("keras.")
+    return not model_internals.is_from_keras(plain)
 
 
 def model_in_transit() -> keras.Model | None:

@@ -139,7 +139,7 @@ class VariableReader(StepWrapper):
             model is not None
             and self._can_wrap(model)
             and model.steps_per_execution == 1  # Only the last of several may write.
-            and not model_internals.has_own_train_step(model)
+            and not model_internals.has_own_step(model, "train")
             and not has_own_function(model, "train")
         )
 

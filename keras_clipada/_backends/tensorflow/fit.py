@@ -27,7 +27,7 @@ class _Step(fit.ModelStep):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         model, optimizers = self._model, model_internals.optimizers(self._model)
-        has_own_step = model_internals.has_own_train_step(model)
+        has_own_step = model_internals.has_own_step(model, "train")
         self._mirrored = [*self._own, *map(internals.batch_count, optimizers)]
         self._must_build = model.run_eagerly and not has_own_step
         # A user's step may give the model other inputs than the batch's.

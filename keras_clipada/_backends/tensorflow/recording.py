@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_clipada._backends.protocols.fit import Recorded
-from keras_clipada._keras import global_state
+from keras_clipada._keras import global_state, model_internals
 
 
 def recording(
@@ -14,7 +14,7 @@ def recording(
 ) -> Any:
     (iterator,), steps = arguments, model.steps_per_execution
     # A function of the user's may need the iterator itself.
-    is_keras_own = str(getattr(function, "__module__", "")).startswith("keras.")
+    is_keras_own = model_internals.is_from_keras(function)
     can_fetch = is_keras_own and hasattr(iterator, "get_next_as_optional")
     if not can_fetch or (steps > 1 and not insists):
         return function(iterator)

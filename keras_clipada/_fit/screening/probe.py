@@ -148,7 +148,7 @@ class Probe:
     def _note_blind_spots(
         self, seen: Activations, losses: Losses, has_unused_y: bool
     ) -> None:
-        if has_unused_y and model_internals.has_own_train_step(self._model):
+        if has_unused_y and model_internals.has_own_step(self._model, "train"):
             self.blind_spots.add(_NO_LOSS)
         if not self._trains:
             return  # Validation looks for nothing that is only wild.
